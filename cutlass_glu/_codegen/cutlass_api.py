@@ -1,0 +1,129 @@
+"""All contact with CUTLASS's Python interface, which is pinned because upstream has deprecated it."""
+
+import ast
+import os
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass_library as library
+from cutlass_library.gemm_operation import EmitGemmUniversal3xInstance, GemmOperation
+
+from .tiles import Schedule, Tile
+
+# Importing the frontend creates compiled_cache.db in the current directory.
+_start = os.getcwd()
+with tempfile.TemporaryDirectory() as _scratch:
+    os.chdir(_scratch)
+    try:
+        from cutlass_cppgen import Tensor
+        from cutlass_cppgen.backend.evt.frontend import PythonASTFrontend
+        from cutlass_cppgen.backend.evt.ir import ComputeNode, LoadNode
+        from cutlass_cppgen.backend.library import ActivationOp, op_tag
+    finally:
+        os.chdir(_start)
+
+DTYPES = ("f16", "bf16")  # In the order of cutlass_glu::DataType.
+
+_KERNEL_SCHEDULES = {
+    Schedule.PINGPONG: library.KernelScheduleType.TmaWarpSpecializedPingpong,
+    Schedule.DECODE: library.KernelScheduleType.TmaWarpSpecialized,
+    Schedule.MULTISTAGE: library.KernelScheduleType.Multistage,
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    """A value in an epilogue's DAG: an input, a constant, a copy, or a function of earlier nodes."""
+
+    name: str
+    inputs: tuple[str, ...] = ()
+    constant: float | None = None
+    functor: str | None = None  # One of CUTLASS's, for arithmetic.
+    function: str | None = None  # One of `Ops`.
+
+
+class _Frontend(PythonASTFrontend):  # type: ignore[misc]
+    def ast_op_to_bindings(self, op: Any) -> Any:
+        # Calls keep their names: CUTLASS's own activations are neither as fast nor available in float64.
+        return op if isinstance(op, str) else super().ast_op_to_bindings(op)
+
+
+def parse_epilogue(function: ast.FunctionDef) -> list[Node]:
+    """The DAG of `function`, inputs before their users. Its result must be named D."""
+    frontend = _Frontend(cc=90)
+    example = Tensor(element=library.DataType.f32, shape=(64, 64), layout_tag=library.LayoutType.RowMajor)
+    frontend.example_inputs = dict.fromkeys([*(arg.arg for arg in function.args.args), "D"], example)
+    # Parse only: the passes that follow assume a single accumulator.
+    frontend.visit(function)
+
+    dag = frontend.dag_ir
+    nodes = []
+    for meta in dag.node_metas_topological_order():
+        inputs = tuple(dag.get_all_inputs(meta.name))
+        if isinstance(meta, LoadNode):
+            nodes.append(Node(meta.name, constant=meta.tensor.value if meta.tensor.is_constant else None))
+        elif not isinstance(meta, ComputeNode) or meta.fn == ActivationOp.Identity:
+            nodes.append(Node(meta.name, inputs))
+        elif isinstance(meta.fn, str):
+            nodes.append(Node(meta.name, inputs, function=meta.fn))
+        else:
+            nodes.append(Node(meta.name, inputs, functor=op_tag(meta.fn)))
+    return nodes
+
+
+class _GatesFunctor:
+    def emit_declaration(self) -> str:
+        return "Gates"
+
+
+class _InstanceEmitter(EmitGemmUniversal3xInstance):  # type: ignore[misc]
+    """Instantiates one of our dual GEMMs where the base class would instantiate GemmUniversal."""
+
+    def __init__(self, tile: Tile, launcher: str) -> None:
+        super().__init__()
+        self.epilogue_functor = _GatesFunctor()
+        warps = "cute::Shape<cute::_{}, cute::_{}>, ".format(*tile.warps) if tile.schedule.arch == 80 else ""
+        self.gemm_template = f"""
+struct ${{operation_name}} : sm{tile.schedule.arch}::{tile.schedule.template}<
+    ${{element_a}},
+    cute::Shape<cute::Int<${{tile_shape_m}}>, cute::Int<${{tile_shape_n}}>, cute::Int<${{tile_shape_k}}>>,
+    ${{stages}},
+    {warps}${{epilogue_functor}}> {{}};
+
+void {launcher}(const Problem& problem, const Plan& plan, Stream stream) {{
+  launch_op<${{operation_name}}>(problem, plan, stream);
+}}
+"""
+
+
+def emit_instance(tile: Tile, dtype: str, launcher: str) -> str:
+    """The C++ for `tile` in `dtype`, with a function named `launcher` that launches it."""
+    element, accumulator = library.DataType[dtype], library.DataType.f32
+    arch = tile.schedule.arch
+    instruction = {
+        Schedule.MULTISTAGE: [16, 8, 16],
+        Schedule.DECODE: [64, tile.m, 16],
+    }.get(tile.schedule, [64, 2 * tile.n, 16])
+    description = library.TileDescription(
+        [tile.m, tile.n, tile.k],
+        tile.stages,
+        [*tile.warps, 1],
+        library.MathInstruction(instruction, element, element, accumulator, library.OpcodeClass.TensorOp),
+        min_compute=arch,
+        max_compute=90 if arch == 90 else 1024,
+        cluster_shape=[0, 0, 1],  # Chosen at launch.
+    )
+    emitter = _InstanceEmitter(tile, launcher)
+    operation = GemmOperation(
+        library.GemmKind.Universal3x,
+        arch,
+        description,
+        A=library.TensorDescription(element, library.LayoutType.RowMajor, 8),
+        B=library.TensorDescription(element, library.LayoutType.ColumnMajor, 8),
+        C=library.TensorDescription(element, library.LayoutType.RowMajor, 1),
+        element_epilogue=accumulator,
+        epilogue_functor=emitter.epilogue_functor,
+        kernel_schedule=_KERNEL_SCHEDULES[tile.schedule],
+    )
+    return str(emitter.emit(operation))

@@ -1,0 +1,74 @@
+"""The tile table: every kernel in the library is one row here, with one of the row's clusters."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+
+class Schedule(Enum):
+    """The values are the architecture, and the header and class of the kernel."""
+
+    PINGPONG = (90, "persistent_gemm", "PersistentGemm", "pingpong")
+    DECODE = (90, "decode_gemm", "DecodeGemm", "decode")
+    MULTISTAGE = (80, "multistage_gemm", "MultistageGemm", "multistage")
+
+    def __init__(self, arch: int, header: str, template: str, label: str) -> None:
+        self.arch = arch
+        self.header = header
+        self.template = template
+        self.label = label
+
+
+Cluster = tuple[int, int, int]  # Thread blocks along M, N and K.
+
+ALONE: tuple[Cluster, ...] = ((1, 1, 1),)
+SHARED_WEIGHTS: tuple[Cluster, ...] = ((2, 1, 1),)
+SHARED_X: tuple[Cluster, ...] = ((1, 2, 1),)
+SPLIT_K: tuple[Cluster, ...] = ((1, 1, 2), (1, 1, 4), (1, 1, 8))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """An m x n tile of y, so n rows of each of w and v. Clusters are chosen at launch and cost no code."""
+
+    schedule: Schedule
+    m: int
+    n: int
+    k: int
+    stages: int
+    clusters: tuple[Cluster, ...] = ALONE
+    warps: tuple[int, int] = (4, 1)  # Along M and N; fixed by wgmma on Hopper.
+
+    @property
+    def name(self) -> str:
+        return f"sm{self.schedule.arch}_{self.schedule.label}_{self.m}x{self.n}x{self.k}"
+
+
+TILES = [
+    # The largest tiles that the registers hold move the fewest bytes, which wins at the power limit.
+    Tile(Schedule.PINGPONG, 128, 96, 64, 5, ALONE + SHARED_X),
+    Tile(Schedule.PINGPONG, 192, 64, 64, 5, ALONE + SHARED_X),
+    # Several widths, so that one of them fills the last wave.
+    Tile(Schedule.PINGPONG, 128, 88, 64, 5),
+    Tile(Schedule.PINGPONG, 128, 80, 64, 5),
+    Tile(Schedule.PINGPONG, 128, 64, 64, 6),
+    Tile(Schedule.PINGPONG, 128, 56, 64, 7),
+    Tile(Schedule.PINGPONG, 128, 48, 64, 7, ALONE + SHARED_WEIGHTS),
+    # Small problems need small tiles to reach every SM.
+    Tile(Schedule.PINGPONG, 64, 96, 64, 6),
+    Tile(Schedule.PINGPONG, 64, 64, 64, 8, ALONE + SHARED_WEIGHTS),
+    Tile(Schedule.PINGPONG, 64, 32, 64, 12, ALONE + SHARED_WEIGHTS),
+    # Stages for two blocks on an SM.
+    Tile(Schedule.DECODE, 8, 64, 64, 6, ALONE + SPLIT_K),
+    Tile(Schedule.DECODE, 16, 64, 64, 6, ALONE + SPLIT_K),
+    Tile(Schedule.DECODE, 32, 64, 64, 5, ALONE + SPLIT_K),
+    # With more tokens one deep pipeline beats two shallow ones.
+    Tile(Schedule.DECODE, 64, 64, 64, 8, ALONE + SPLIT_K),
+    # For an M that lies just past a multiple of 128, which the tiles above would pad.
+    Tile(Schedule.DECODE, 160, 64, 64, 6, ALONE + SPLIT_K[:1]),
+    # All fit the 99 KB of the RTX and L4/L40 cards.
+    Tile(Schedule.MULTISTAGE, 128, 128, 32, 4, warps=(2, 4)),
+    Tile(Schedule.MULTISTAGE, 128, 64, 32, 3, warps=(2, 2)),
+    Tile(Schedule.MULTISTAGE, 128, 64, 64, 3, warps=(2, 4)),
+    Tile(Schedule.MULTISTAGE, 64, 32, 64, 4, warps=(2, 2)),
+    Tile(Schedule.MULTISTAGE, 16, 32, 64, 4, warps=(1, 4)),
+]

@@ -1,0 +1,112 @@
+"""From an activation's Python definition, through CUTLASS's DAG, to a two-accumulator C++ visitor."""
+
+import ast
+import inspect
+import textwrap
+from collections.abc import Sequence
+
+from .activations import Activation, Ops
+from .cutlass_api import parse_epilogue
+
+_INPUTS = ("accum", "accum_v", "b", "c")
+_ARITIES = {
+    name: len(inspect.signature(function).parameters) - 1
+    for name, function in vars(Ops).items()
+    if not name.startswith("_")
+}
+
+
+class _Lowering(ast.NodeTransformer):
+    """Rewrites a definition's statements for CUTLASS's frontend, and refuses all that is not listed here.
+
+    The frontend itself would silently drop keyword arguments and augmented assignments.
+    """
+
+    def __init__(self, activation: str, gate: str) -> None:
+        self.activation = activation
+        self.gate = gate  # The argument's name. The frontend refuses a second assignment to any name.
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        match node:
+            case ast.Assign(targets=[ast.Name() as target], value=value):
+                return ast.Assign([self.visit(target)], self.visit(value), lineno=0)
+            case ast.Return(value=ast.expr() as value):
+                return ast.Assign([ast.Name("activated")], self.visit(value), lineno=0)
+            case ast.Name(id=name):
+                return ast.Name(f"user_{name}")  # Never one of the epilogue's own names.
+            case ast.Constant(value=int() | float()):
+                return node
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return ast.BinOp(ast.Constant(-1.0), ast.Mult(), self.visit(operand))
+            case ast.BinOp(ast.Constant(0.5) as half, ast.Mult(), ast.Name(name)) if name == self.gate:
+                # Exact, and one multiply-add in place of two instructions: many rows share the halved bias.
+                accumulator, bias = (ast.BinOp(half, ast.Mult(), ast.Name(term)) for term in ("accum", "b"))
+                return ast.BinOp(accumulator, ast.Add(), bias)
+            case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult() | ast.Div()):
+                return ast.BinOp(self.visit(node.left), node.op, self.visit(node.right))
+            case ast.Call(func=ast.Attribute(ast.Name("ops"), name), args=args, keywords=[]):
+                if _ARITIES.get(name) == len(args):
+                    return ast.Call(ast.Name(name), [self.visit(arg) for arg in args], [])
+        raise SyntaxError(f"activation {self.activation}: `{ast.unparse(node)}` is not supported")
+
+    visit_Constant = generic_visit  # noqa: N815 (NodeVisitor has its own, which would bypass the check)
+
+
+def _epilogue(activation: Activation) -> ast.FunctionDef:
+    """The whole epilogue, with the activation's body between the biases and the product."""
+    definition = ast.parse(textwrap.dedent(inspect.getsource(activation.definition))).body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    body = definition.body[1:] if ast.get_docstring(definition) else definition.body
+    gate = definition.args.args[0].arg
+    epilogue = ast.parse(
+        f"def epilogue({', '.join(_INPUTS)}):\n"
+        f"    user_{gate} = accum + b\n"
+        "    D = activated * (accum_v + c)\n"
+        "    return D"
+    ).body[0]
+    assert isinstance(epilogue, ast.FunctionDef)
+    epilogue.body[1:1] = map(_Lowering(activation.name, gate).visit, body)
+    return epilogue
+
+
+def emit_visitor(activation: Activation, struct: str) -> str:
+    values: dict[str, str] = {}
+    lines: list[str] = []
+    for node in parse_epilogue(_epilogue(activation)):
+        arguments = ", ".join(values[name] for name in node.inputs)
+        if node.functor or node.function:
+            callee = f"{node.functor}<T>{{}}" if node.functor else f"Math::{node.function}"
+            values[node.name] = f"t{len(lines)}"
+            lines.append(f"    const T {values[node.name]} = {callee}({arguments});\n")
+        elif node.constant is not None:
+            values[node.name] = f"T({node.constant!r})"
+        else:
+            values[node.name] = arguments or node.name
+    return (
+        f"struct {struct} {{\n"
+        "  template <class Math, class T = typename Math::Scalar>\n"
+        f"  CUTLASS_DEVICE static T visit({', '.join(f'T {name}' for name in _INPUTS)}) {{\n"
+        f"{''.join(lines)}"
+        f"    return {values['D']};\n"
+        "  }\n"
+        "};\n"
+    )
+
+
+def emit_gates(activations: Sequence[Activation]) -> str:
+    """Every visitor, and `Gates::select`, which picks one at run time, outside the element loops."""
+    structs = [f"Gate_{activation.name}" for activation in activations]
+    visitors = "\n".join(map(emit_visitor, activations, structs))
+    labels = [*(f"case {index}" for index in range(len(structs) - 1)), "default"]
+    cases = "".join(
+        f"      {label}: return body({struct}{{}});\n" for label, struct in zip(labels, structs, strict=True)
+    )
+    return (
+        f"{visitors}\n"
+        "struct Gates {\n"
+        "  template <class Body>\n"
+        "  CUTLASS_DEVICE static void select(int index, Body&& body) {\n"
+        f"    switch (index) {{\n{cases}    }}\n"
+        "  }\n"
+        "};\n"
+    )
