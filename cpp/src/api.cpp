@@ -1,0 +1,84 @@
+// The public functions: validate, plan, launch, and report failures as statuses.
+#include <cutlass_glu/glu.h>
+
+#include <cstdio>
+
+#include "error.h"
+#include "plan_cache.h"
+
+namespace cutlass_glu {
+namespace {
+
+// Of fixed size, so that recording a failure cannot itself fail.
+thread_local char last_error[512] = "";
+
+Status record(Status status, const char* message) noexcept {
+  std::snprintf(last_error, sizeof last_error, "%s", message);
+  return status;
+}
+
+template <class Body>
+Status guarded(Body body) noexcept {
+  try {
+    body();
+    return Status::kSuccess;
+  } catch (const detail::Error& error) {
+    return record(error.status, error.what());
+  } catch (const std::exception& error) {
+    return record(Status::kInternalError, error.what());
+  }
+}
+
+detail::Plan plan_on_current_device(const detail::Problem& problem) {
+  const int index = detail::current_device_index();
+  const auto plan = detail::cached_plan(problem.extents, index);
+  if (!plan) {
+    const detail::Device& device = detail::describe_device(index);
+    detail::fail(Status::kUnsupportedDevice, "this build has no kernel for compute capability ",
+                 device.capability / 10, ".", device.capability % 10);
+  }
+  return *plan;
+}
+
+}  // namespace
+
+Status forward(const ForwardArgs& args, Stream stream) noexcept {
+  return guarded([&] {
+    const detail::Problem problem = detail::validate(args);
+    detail::launch(problem, plan_on_current_device(problem), stream);
+  });
+}
+
+Status check_support(const ForwardArgs& args) noexcept {
+  return guarded([&] { plan_on_current_device(detail::validate(args)); });
+}
+
+Status workspace_size(const ForwardArgs& args, size_t* bytes) noexcept {
+  return guarded([&] {
+    if (bytes == nullptr) detail::fail(Status::kInvalidArgument, "bytes is null");
+    detail::validate(args);
+    *bytes = 0;  // Partial sums meet in shared memory, so no kernel has a use for more.
+  });
+}
+
+const char* status_message(Status status) noexcept {
+  switch (status) {
+    case Status::kSuccess:
+      return "success";
+    case Status::kInvalidArgument:
+      return "invalid argument";
+    case Status::kUnsupportedProblem:
+      return "the kernels do not support this size or alignment";
+    case Status::kUnsupportedDevice:
+      return "no kernel for this device";
+    case Status::kCudaError:
+      return "CUDA error";
+    case Status::kInternalError:
+      return "internal error";
+  }
+  return "unknown status";
+}
+
+const char* last_error_message() noexcept { return last_error; }
+
+}  // namespace cutlass_glu
