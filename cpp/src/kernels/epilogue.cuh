@@ -1,0 +1,177 @@
+// From a warp's accumulators to y: bias, activation, product, one rounding, and coalesced stores.
+// wgmma and mma.sync lay out accumulators alike, so Hopper and Ampere share this.
+#pragma once
+
+#include <cutlass/arch/memory.h>
+#include <cutlass/array.h>
+#include <cutlass/numeric_conversion.h>
+
+#include <cute/config.hpp>
+
+#include "kernels/math.cuh"
+#include "problem.h"
+
+namespace cutlass_glu::detail {
+
+template <class Element>
+CUTLASS_DEVICE Element load_bias(const void* bias, const Output& output, int64_t column) {
+  if (bias == nullptr || column >= output.n) return Element(0);
+  return static_cast<const Element*>(bias)[column * output.bias_stride];
+}
+
+// Volatile, or all that derives from it is hoisted out of a persistent loop, and then spills.
+CUTLASS_DEVICE int read_lane() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < 32);
+  return lane;
+}
+
+// The warp owns blocks of 16 rows, some rows apart, each kColumns wide. For each block its accumulators hold
+// the gate's columns and then the value's, in groups of 8 columns. Of a group, a thread has columns
+// 2 (lane % 4) + {0, 1} in row lane / 4 of each half of the block.
+template <class Element, class Gates, int kBlockCount, int kRowsApart, int kColumns>
+class WarpEpilogue {
+ public:
+  static constexpr int kBlocks = kBlockCount, kBlockPitch = kRowsApart, kGroups = kColumns / 8;
+
+ private:
+  static constexpr int kBiasesPerLane = ceil_div(kColumns, 32);
+  // An odd count of 16-byte units in a row keeps the eight rows in different banks.
+  static constexpr int kPairsPerRow = 4 * (kGroups | 1);
+
+ public:
+  // The thread's two rounded results in each group of each half block.
+  struct Results {
+    uint32_t pairs[2 * kBlocks][kGroups];
+  };
+
+  union Storage {
+    alignas(16) float2 biases[kColumns];  // (b, c)
+    alignas(16) uint32_t rows[8][kPairsPerRow];
+  };
+
+  // Starts loading the biases, so that they arrive during the mainloop.
+  CUTLASS_DEVICE WarpEpilogue(const Output& output, Storage& storage, int64_t first_column)
+      : output_(output), storage_(storage), first_column_(first_column) {
+    if (!output.b && !output.c) return;
+    const int lane = read_lane();
+    CUTE_UNROLL
+    for (int i = 0; i < kBiasesPerLane; ++i) {
+      b_[i] = load_bias<Element>(output.b, output, first_column + 32 * i + lane);
+      c_[i] = load_bias<Element>(output.c, output, first_column + 32 * i + lane);
+    }
+  }
+
+  template <class Accumulators>
+  CUTLASS_DEVICE Results apply_gate(const Accumulators& accumulators) {
+    Results results;
+    if (output_.b || output_.c) {
+      share_biases();
+      Gates::select(output_.gate, [&](auto gate) { visit<true>(gate, accumulators, results); });
+      __syncwarp();  // The storage is about to hold results.
+    } else {
+      Gates::select(output_.gate, [&](auto gate) { visit<false>(gate, accumulators, results); });
+    }
+    return results;
+  }
+
+  // Stores at most `rows` rows, counted from the first, and `columns` columns, at any alignment.
+  CUTLASS_DEVICE void store(const Results& results, int64_t first_row, int rows, int columns) {
+    const Window window{static_cast<Element*>(output_.y) + first_row * output_.stride + first_column_,
+                        static_cast<int>(min(output_.m - first_row, int64_t{rows})),
+                        static_cast<int>(min(output_.n - first_column_, int64_t{columns}))};
+    // The widest stores that y's alignment allows.
+    const auto misalignment =
+        reinterpret_cast<uintptr_t>(window.y) / sizeof(Element) | output_.stride | window.columns;
+    if (misalignment % 8 == 0) {
+      write<uint4>(results, window);
+    } else if (misalignment % 2 == 0) {
+      write<uint32_t>(results, window);
+    } else {
+      write<uint16_t>(results, window);
+    }
+  }
+
+ private:
+  // The warp's corner of y, and how much of y lies beyond it.
+  struct Window {
+    Element* y;
+    int rows, columns;
+  };
+
+  CUTLASS_DEVICE void share_biases() {
+    const int lane = read_lane();
+    CUTE_UNROLL
+    for (int i = 0; i < kBiasesPerLane; ++i) {
+      const int column = 32 * i + lane;
+      if (column < kColumns) storage_.biases[column] = {float(b_[i]), float(c_[i])};
+    }
+    __syncwarp();
+  }
+
+  template <bool kBiased, class Gate, class Accumulators>
+  CUTLASS_DEVICE void visit(Gate, const Accumulators& accumulators, Results& results) const {
+    const int lane = read_lane();
+    CUTE_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      float4 bias = {kNoBias, kNoBias, kNoBias, kNoBias};
+      if (kBiased) bias = reinterpret_cast<const float4*>(storage_.biases)[4 * group + lane % 4];
+      CUTE_UNROLL
+      for (int half = 0; half < 2 * kBlocks; ++half) {
+        const int gate = half / 2 * 8 * kGroups + 4 * group + half % 2 * 2, value = gate + 4 * kGroups;
+        cutlass::Array<float, 2> y;
+        y[0] = Gate::template visit<FastMath>(accumulators[gate], accumulators[value], bias.x, bias.y);
+        y[1] =
+            Gate::template visit<FastMath>(accumulators[gate + 1], accumulators[value + 1], bias.z, bias.w);
+        const auto pair = cutlass::NumericArrayConverter<Element, float, 2>{}(y);
+        results.pairs[half][group] = reinterpret_cast<const uint32_t&>(pair);
+      }
+    }
+  }
+
+  // Regroups the results through shared memory, eight rows at a time, so that neighbouring lanes store
+  // neighbouring units. The stores are predicated, not branched around, which lets them overlap.
+  template <class Unit>
+  CUTLASS_DEVICE void write(const Results& results, const Window& window) {
+    constexpr int kWidth = sizeof(Unit) / sizeof(Element);
+    constexpr int kLanesPerRow = kWidth == 8 ? 4 : 32;  // One instruction covers 64 bytes of a row, or more.
+    constexpr int kRowStep = 32 / kLanesPerRow, kColumnStep = kLanesPerRow * kWidth;
+    constexpr int kRowPasses = 8 / kRowStep, kColumnPasses = ceil_div(kColumns, kColumnStep);
+    const int lane = read_lane();
+    const int row = lane / kLanesPerRow, column = lane % kLanesPerRow * kWidth;
+
+    CUTE_UNROLL
+    for (int half = 0; half < 2 * kBlocks; ++half) {
+      CUTE_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        storage_.rows[lane / 4][4 * group + lane % 4] = results.pairs[half][group];
+      }
+      __syncwarp();
+      const int top = half / 2 * kBlockPitch + half % 2 * 8 + row;
+      Element* y = window.y + top * output_.stride + column;
+      CUTE_UNROLL
+      for (int i = 0; i < kRowPasses; ++i, y += kRowStep * output_.stride) {
+        const Unit* staged = reinterpret_cast<const Unit*>(storage_.rows[row + i * kRowStep]);
+        Unit units[kColumnPasses];
+        CUTE_UNROLL
+        for (int j = 0; j < kColumnPasses; ++j) {
+          units[j] = staged[min(lane % kLanesPerRow + j * kLanesPerRow, kColumns / kWidth - 1)];
+        }
+        CUTE_UNROLL
+        for (int j = 0; j < kColumnPasses; ++j) {
+          const bool inside = top + i * kRowStep < window.rows && column + j * kColumnStep < window.columns;
+          cutlass::arch::global_store<Unit, sizeof(Unit)>(units[j], y + j * kColumnStep, inside);
+        }
+      }
+      __syncwarp();
+    }
+  }
+
+  const Output& output_;
+  Storage& storage_;
+  const int64_t first_column_;
+  Element b_[kBiasesPerLane] = {}, c_[kBiasesPerLane] = {};
+};
+
+}  // namespace cutlass_glu::detail

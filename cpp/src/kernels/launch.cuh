@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "cuda_check.h"
+#include "device.h"
+#include "planner.h"
+
+namespace cutlass_glu::detail {
+
+// Op provides Params, SharedStorage, kThreads, kBlocksPerSm, kStartsEarly, make_params() and run().
+template <class Op>
+__global__ void __launch_bounds__(Op::kThreads, Op::kBlocksPerSm)
+    dual_gemm_kernel(const __grid_constant__ typename Op::Params params) {
+  extern __shared__ __align__(1024) char shared[];
+  Op::run(params, *reinterpret_cast<typename Op::SharedStorage*>(shared));
+}
+
+template <class Op>
+void launch_op(const Problem& problem, const Plan& plan, Stream stream) {
+  constexpr int kSharedBytes = sizeof(typename Op::SharedStorage);
+  static_assert(kSharedBytes <= Op::kSharedLimit, "the tile's stages do not fit in shared memory");
+
+  // The opt-in to more than 48 KB holds for one device only.
+  static std::array<std::atomic<bool>, kMaxDevices> opted_in;
+  std::atomic<bool>& done = opted_in.at(current_device_index());
+  if (!done.load(std::memory_order_acquire)) {
+    check_cuda(
+        cudaFuncSetAttribute(dual_gemm_kernel<Op>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+        "reserving shared memory");
+    done.store(true, std::memory_order_release);
+  }
+
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config{dim3(plan.blocks), dim3(Op::kThreads), kSharedBytes, stream, attributes, 0};
+  if constexpr (Op::kStartsEarly) {
+    cudaLaunchAttribute& early = attributes[config.numAttrs++];
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (const unsigned size = plan.kernel->cluster.size(); size > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {size, 1, 1};
+  }
+  check_cuda(cudaLaunchKernelEx(&config, dual_gemm_kernel<Op>, Op::make_params(problem, plan)),
+             plan.kernel->name);
+}
+
+}  // namespace cutlass_glu::detail

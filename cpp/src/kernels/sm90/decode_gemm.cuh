@@ -1,0 +1,197 @@
+// The Hopper dual GEMM for few tokens, where the job is to stream the weights once, on every SM.
+//
+// The operands are swapped: weights take wgmma's 64-row side and tokens its flexible one, so x is not padded
+// to 64 rows. A block loads only as many of the 64 rows as spreads the weights evenly over the GPU; the other
+// rows hold stale data, and their results are never read. The blocks of a cluster split K, and add their
+// partial sums in rank order before the activation, so every run gives the same bits.
+#pragma once
+
+#include "kernels/epilogue.cuh"
+#include "kernels/sm90/loads.cuh"
+#include "kernels/sm90/pipeline.cuh"
+#include "kernels/tile_order.cuh"
+
+namespace cutlass_glu::detail::sm90 {
+
+template <class Element, class TileShape, class StageCount, class Gates>
+struct DecodeGemm {
+  static constexpr int kTokens = cute::size<0>(TileShape{});
+  static constexpr int kTileN = cute::size<1>(TileShape{});
+  static_assert(kTileN == 64 && cute::size<2>(TileShape{}) == kTileK);
+  static constexpr int kStages = StageCount::value;
+  static constexpr int kMaxSplit = 8;
+
+  static constexpr int kThreads = kWarpgroupThreads + 32;  // One consumer warpgroup and the producer's warp.
+  static constexpr int kBlocksPerSm = kTokens <= 32 ? 2 : 1;
+  static constexpr int kSharedLimit = kSharedBytesPerBlock;
+  static constexpr bool kStartsEarly = true;
+
+  using Stages = Pipeline<Element, kTokens, kTileN, kStages>;
+  using Product = Mainloop<Element, 2 * kTileN, kTokens>;
+
+  // In the last step each thread finishes four neighbouring columns of some tokens.
+  static constexpr int kQuads = kTileN / 4;
+  static constexpr int kTokensPerPass = kThreads / kQuads;
+
+  struct SharedStorage {
+    union {
+      Stages stages;
+      float sums[kTokens][2 * kTileN + 4];  // Gates, then values; padded against bank conflicts.
+    };
+    typename Stages::Barriers barriers;
+  };
+
+  struct Params {
+    Inputs inputs;
+    Output output;
+    TileOrder order;
+    int tile_m, tile_n;  // tile_n is a multiple of 4.
+    int split_log2;
+  };
+
+  static Params make_params(const Problem& problem, const Plan& plan) {
+    return {make_inputs(problem, plan),
+            problem.output,
+            TileOrder(problem.extents, plan),
+            plan.tile_m,
+            plan.tile_n,
+            __builtin_ctz(plan.kernel->cluster.k)};
+  }
+
+  // This block's tile, and its share of K.
+  struct Work {
+    int split, rank, first_token, first_column, k_begin, k_end;
+
+    CUTLASS_DEVICE explicit Work(const Params& params) {
+      split = 1 << params.split_log2;
+      rank = cute::block_rank_in_cluster();
+      const TileIndex index = params.order[blockIdx.x >> params.split_log2];
+      first_token = index.m * params.tile_m;
+      first_column = index.n * params.tile_n;
+      k_begin = params.inputs.k_tiles * rank >> params.split_log2;
+      k_end = params.inputs.k_tiles * (rank + 1) >> params.split_log2;
+    }
+  };
+
+  CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
+    const Work work(params);
+    const bool is_producer = cutlass::canonical_warp_idx_sync() == 4;
+    if (threadIdx.x == 0) shared.barriers.init(4);
+    if (threadIdx.x == kWarpgroupThreads) prefetch_descriptors(params.inputs);
+    // DRAM can start on the first K tile while the previous kernel finishes.
+    if (const int offset = threadIdx.x % kTileN; threadIdx.x < 2 * kTileN && offset < params.tile_n) {
+      prefetch_row(threadIdx.x < kTileN ? params.inputs.w : params.inputs.v, work.first_column + offset,
+                   work.k_begin);
+    }
+    __syncthreads();
+
+    wait_for_previous_kernel();
+
+    const int64_t column = int64_t{work.first_column} + threadIdx.x % kQuads * 4;
+    Element b[4], c[4];
+    CUTE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      b[i] = load_bias<Element>(params.output.b, params.output, column + i);
+      c[i] = load_bias<Element>(params.output.c, params.output, column + i);
+    }
+
+    if (is_producer) {
+      if (cute::elect_one_sync()) produce(params, work, shared);
+      __syncwarp();
+    } else {
+      consume(work, shared);
+    }
+
+    if (work.split > 1) {
+      cute::cluster_sync();
+    } else {
+      __syncthreads();
+    }
+    Gates::select(params.output.gate, [&](auto gate) { finish(gate, params, work, shared, b, c); });
+    // No block may exit while another still reads its sums.
+    if (work.split > 1) cute::cluster_sync();
+  }
+
+  CUTLASS_DEVICE static void produce(const Params& params, const Work& work, SharedStorage& shared) {
+    const Inputs& inputs = params.inputs;
+    const Box x(inputs.x, work.first_token), w(inputs.w, work.first_column), v(inputs.v, work.first_column);
+    const int bytes = stage_bytes(inputs, work.first_token, params.tile_m, work.first_column);
+    auto state = Stages::producer_start();
+    CUTE_NO_UNROLL
+    for (int k_tile = work.k_begin; k_tile < work.k_end; ++k_tile, ++state) {
+      uint64_t* full = shared.barriers.acquire(state, bytes);
+      auto& weights = shared.stages.weights[state.index()];
+      w.load(k_tile, weights[0], full);
+      v.load(k_tile, weights[1], full);
+      x.load(k_tile, shared.stages.x[state.index()], full);
+    }
+  }
+
+  CUTLASS_DEVICE static void consume(const Work& work, SharedStorage& shared) {
+    auto accumulators = Product::make_accumulators();
+    typename Stages::State state;
+    Product::run(shared.stages.weight_tensor(), shared.stages.x_tensor(), accumulators, shared.barriers,
+                 state, work.k_end - work.k_begin, work.rank, 1, [] {});
+
+    // The sums overwrite the stages, which every warp must have finished reading.
+    cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, 0u);
+    const auto coordinates = typename Product::Mma{}
+                                 .get_slice(threadIdx.x)
+                                 .partition_C(cute::make_identity_tensor(
+                                     cute::Shape<cute::Int<2 * kTileN>, cute::Int<kTokens>>{}));
+    CUTE_UNROLL
+    for (int i = 0; i < cute::size(accumulators); ++i) {
+      shared.sums[cute::get<1>(coordinates(i))][cute::get<0>(coordinates(i))] = accumulators(i);
+    }
+  }
+
+  // Four neighbouring sums, over the whole of K.
+  CUTLASS_DEVICE static cutlass::Array<float, 4> total(float* partial, int split) {
+    using Quad = cutlass::AlignedArray<float, 4>;
+    if (split == 1) return *reinterpret_cast<const Quad*>(partial);
+    Quad parts[kMaxSplit] = {};
+    CUTE_UNROLL
+    for (int rank = 0; rank < kMaxSplit; ++rank) {
+      if (rank < split) parts[rank] = *static_cast<const Quad*>(__cluster_map_shared_rank(partial, rank));
+    }
+    cutlass::Array<float, 4> sum = parts[0];
+    CUTE_UNROLL
+    for (int rank = 1; rank < kMaxSplit; ++rank) sum = sum + parts[rank];
+    return sum;
+  }
+
+  template <class Gate>
+  CUTLASS_DEVICE static void finish(Gate, const Params& params, const Work& work, SharedStorage& shared,
+                                    const Element (&b)[4], const Element (&c)[4]) {
+    const Output& output = params.output;
+    const int offset = threadIdx.x % kQuads * 4;
+    const int columns = min(params.tile_n, output.n - work.first_column) - offset;
+    if (columns <= 0) return;
+    const int tokens = min(params.tile_m, output.m - work.first_token);
+    CUTE_NO_UNROLL
+    for (int token = threadIdx.x / kQuads * work.split + work.rank; token < tokens;
+         token += kTokensPerPass * work.split) {
+      const auto gates = total(&shared.sums[token][offset], work.split);
+      const auto values = total(&shared.sums[token][kTileN + offset], work.split);
+      cutlass::Array<float, 4> exact;
+      CUTE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        exact[i] = Gate::template visit<FastMath>(gates[i], values[i], float(b[i]), float(c[i]));
+      }
+      const auto results = cutlass::NumericArrayConverter<Element, float, 4>{}(exact);
+
+      Element* y = static_cast<Element*>(output.y) + (work.first_token + token) * output.stride +
+                   work.first_column + offset;
+      if (columns >= 4 && reinterpret_cast<uintptr_t>(y) % sizeof(uint2) == 0) {
+        *reinterpret_cast<uint2*>(y) = reinterpret_cast<const uint2&>(results);
+      } else {
+        CUTE_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          if (i < columns) y[i] = results[i];
+        }
+      }
+    }
+  }
+};
+
+}  // namespace cutlass_glu::detail::sm90

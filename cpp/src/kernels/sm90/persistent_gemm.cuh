@@ -1,0 +1,206 @@
+// The Hopper dual GEMM: persistent and warp-specialised. One thread feeds two consumer warpgroups, which take
+// alternate tiles, so that one's epilogue hides behind the other's mainloop.
+//
+// The tiles of w and v are stacked as one B operand, so a single wgmma of twice the tile's width reads x once
+// and leaves the gate and the value of each output in the same thread.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "kernels/epilogue.cuh"
+#include "kernels/sm90/loads.cuh"
+#include "kernels/sm90/pipeline.cuh"
+#include "kernels/sm90/tile_store.cuh"
+#include "kernels/tile_order.cuh"
+
+namespace cutlass_glu::detail::sm90 {
+
+template <class Element, class TileShape, class StageCount, class Gates>
+struct PersistentGemm {
+  static constexpr int kTileM = cute::size<0>(TileShape{});
+  static constexpr int kTileN = cute::size<1>(TileShape{});
+  static_assert(cute::size<2>(TileShape{}) == kTileK);
+  static constexpr int kStages = StageCount::value;
+
+  static constexpr int kThreads = 3 * kWarpgroupThreads;
+  static constexpr int kBlocksPerSm = 1;
+  static constexpr int kSharedLimit = kSharedBytesPerBlock;
+  static constexpr bool kStartsEarly = true;
+
+  using Stages = Pipeline<Element, kTileM, kTileN, kStages>;
+  using Product = Mainloop<Element, kTileM, 2 * kTileN>;
+  using Epilogue = WarpEpilogue<Element, Gates, kTileM / 64, 64, kTileN>;
+  static constexpr bool kRoomForTwoTiles =
+      sizeof(Stages) + 2 * kTileM * kTileN * sizeof(Element) < kSharedLimit;
+  using Store = TileStore<Epilogue, kRoomForTwoTiles ? Epilogue::kBlocks : 1>;
+
+  struct SharedStorage {
+    Stages stages;
+    union {
+      typename Epilogue::Storage epilogue;
+      typename Store::Storage store;
+    } warps[8];
+    typename Stages::Barriers barriers;
+  };
+
+  struct Params {
+    Inputs inputs;
+    CUtensorMap y_map;
+    Output output;
+    TileOrder order;
+    int tile_m, tile_n;        // A stage's rows past these hold stale data, whose results are not stored.
+    int cluster_m, cluster_n;  // One may be 2. Run-time values, so that one binary serves every cluster.
+    int clusters;
+    bool stores_by_tma;
+  };
+
+  static Params make_params(const Problem& problem, const Plan& plan) {
+    const Cluster cluster = plan.kernel->cluster;
+    const bool stores_by_tma = plan.tile_n == kTileN && Store::can_store(problem.output);
+    return {make_inputs(problem, plan),
+            stores_by_tma ? Store::make_map(problem.output) : CUtensorMap{},
+            problem.output,
+            TileOrder(problem.extents, plan),
+            plan.tile_m,
+            plan.tile_n,
+            cluster.m,
+            cluster.n,
+            plan.blocks / cluster.size(),
+            stores_by_tma};
+  }
+
+  // This block's place in its cluster, and the cluster's among the tiles.
+  struct Place {
+    int cluster_size, rank_m, rank_n, first_tile;
+
+    CUTLASS_DEVICE explicit Place(const Params& params) {
+      const int rank = cute::block_rank_in_cluster();
+      cluster_size = params.cluster_m * params.cluster_n;
+      rank_m = rank & (params.cluster_m - 1);
+      rank_n = rank & (params.cluster_n - 1);
+      first_tile = blockIdx.x >> (cluster_size - 1);
+    }
+
+    // The first row and column. Unsigned, since an idle block of an edge cluster may lie past 2^31.
+    CUTLASS_DEVICE uint2 origin(const Params& params, TileIndex index) const {
+      return {unsigned(index.m * params.cluster_m + rank_m) * params.tile_m,
+              unsigned(index.n * params.cluster_n + rank_n) * params.tile_n};
+    }
+  };
+
+  CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
+    const Place place(params);
+    if (threadIdx.x == 0) prefetch_descriptors(params.inputs);
+    if (threadIdx.x == 32) shared.barriers.init(4 * place.cluster_size);
+    if (threadIdx.x == 64 && params.stores_by_tma) cute::prefetch_tma_descriptor(&params.y_map);
+    if (threadIdx.x >= kWarpgroupThreads) prefetch_first_tile(params, place);
+    if (place.cluster_size > 1) {
+      cute::cluster_sync();
+    } else {
+      __syncthreads();
+    }
+
+    const int warpgroup = cutlass::canonical_warp_group_idx();
+    if (warpgroup == 0) {
+      cutlass::arch::warpgroup_reg_dealloc<40>();
+      if (cutlass::canonical_warp_idx_sync() == 0 && cute::elect_one_sync()) produce(params, place, shared);
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<232>();
+      consume(params, place, shared, warpgroup - 1);
+    }
+  }
+
+  // The blocks that share an operand's rows each fetch a different one of their first K tiles.
+  CUTLASS_DEVICE static void prefetch_first_tile(const Params& params, const Place& place) {
+    const TileIndex index = params.order[place.first_tile];
+    const auto [row, column] = place.origin(params, index);
+    const int offset = threadIdx.x - kWarpgroupThreads;
+    const Inputs& inputs = params.inputs;
+    const int depth = min(inputs.k_tiles, 4);
+    if (index.m < depth && offset < params.tile_n) {
+      prefetch_row(inputs.w, column + offset, index.m);
+      prefetch_row(inputs.v, column + offset, index.m);
+    }
+    if (index.n < depth && offset < params.tile_m) prefetch_row(inputs.x, row + offset, index.n);
+  }
+
+  // A cluster along M shares its weights: one block multicasts w and the other v. A cluster along N shares
+  // x: each block multicasts half of its rows.
+  CUTLASS_DEVICE static void produce(const Params& params, const Place& place, SharedStorage& shared) {
+    const Inputs& inputs = params.inputs;
+    const bool shares_weights = params.cluster_m > 1, shares_x = params.cluster_n > 1;
+    const int x_row = place.rank_n * (params.tile_m / 2);
+
+    auto state = Stages::producer_start();
+    for (int tile = place.first_tile; tile < params.order.count(); tile += params.clusters) {
+      const TileIndex index = params.order[tile];
+      const auto [row, column] = place.origin(params, index);
+      // Every other wave walks K backwards, to begin with the part of x that is still in L2. The column alone
+      // decides, so that a token's result does not depend on its place in the batch.
+      const bool backwards = index.n * params.order.group_height() / params.clusters % 2;
+      const Box x(inputs.x, row + x_row, shares_x);
+      const Box w(inputs.w, column, shares_weights), v(inputs.v, column, shares_weights);
+      const int bytes = stage_bytes(inputs, row, params.tile_m, column);
+      if (tile == place.first_tile) wait_for_previous_kernel();
+
+      CUTE_NO_UNROLL
+      for (int step = 0; step < inputs.k_tiles; ++step, ++state) {
+        const int k_tile = backwards ? inputs.k_tiles - 1 - step : step;
+        uint64_t* full = shared.barriers.acquire(state, bytes);
+        auto& weights = shared.stages.weights[state.index()];
+        x.load(k_tile, shared.stages.x[state.index()][x_row], full);
+        if (place.rank_m == 0) w.load(k_tile, weights[0], full);
+        if (place.rank_m == params.cluster_m - 1) v.load(k_tile, weights[1], full);
+      }
+    }
+    // The other block's consumers still signal this block's barriers, so it must outlive them.
+    for (int stage = 0; stage < kStages; ++stage, ++state) {
+      shared.barriers.empty[state.index()].wait(state.phase());
+    }
+  }
+
+  CUTLASS_DEVICE static void consume(const Params& params, const Place& place, SharedStorage& shared,
+                                     int consumer) {
+    using cutlass::arch::NamedBarrier;
+    const int warp = cutlass::canonical_warp_idx_sync() % 4;
+    const int k_tiles = params.inputs.k_tiles;
+    auto& storage = shared.warps[4 * consumer + warp];
+    auto accumulators = Product::make_accumulators();
+
+    typename Stages::State state;
+    int tile = place.first_tile;
+    if (consumer == 1) {
+      tile += params.clusters;
+      state.advance(k_tiles);
+      NamedBarrier::arrive(2 * kWarpgroupThreads, 0u);  // The first turn is consumer 0's.
+    }
+    wait_for_previous_kernel();
+
+    for (; tile < params.order.count(); tile += 2 * params.clusters) {
+      const auto [row, column] = place.origin(params, params.order[tile]);
+      Epilogue epilogue(params.output, storage.epilogue, column);
+
+      NamedBarrier::sync(2 * kWarpgroupThreads, uint32_t(consumer));
+      const auto pass_turn = [&] {
+        if (tile + params.clusters < params.order.count()) {
+          NamedBarrier::arrive(2 * kWarpgroupThreads, uint32_t(1 - consumer));
+        }
+      };
+      Product::run(shared.stages.x_tensor(), shared.stages.weight_tensor(), accumulators, shared.barriers,
+                   state, k_tiles, 0, place.cluster_size, pass_turn);
+      state.advance(k_tiles);  // Over the other consumer's tile.
+
+      Store::drain();
+      const auto results = epilogue.apply_gate(accumulators);
+      const int rows = params.tile_m - 16 * warp;
+      if (params.stores_by_tma) {
+        Store::store(params.y_map, storage.store, results, row + 16 * warp, column, rows);
+      } else {
+        epilogue.store(results, row + 16 * warp, rows, params.tile_n);
+      }
+    }
+    Store::drain();
+  }
+};
+
+}  // namespace cutlass_glu::detail::sm90

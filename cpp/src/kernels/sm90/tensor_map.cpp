@@ -1,0 +1,82 @@
+#include "kernels/sm90/tensor_map.h"
+
+#include "cuda_check.h"
+#include "device.h"
+
+namespace cutlass_glu::detail::sm90 {
+namespace {
+
+// Looked up at run time, so that the library loads on machines without a driver.
+auto find_encoder() {
+  void* function = nullptr;
+  cudaDriverEntryPointQueryResult found;
+  check_cuda(
+      cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, &found),
+      "finding cuTensorMapEncodeTiled");
+  if (found != cudaDriverEntryPointSuccess)
+    fail(Status::kCudaError, "the driver lacks cuTensorMapEncodeTiled");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+CUtensorMapSwizzle swizzle_for(int box_columns) {
+  switch (box_columns * kElementBytes) {
+    case 128:
+      return CU_TENSOR_MAP_SWIZZLE_128B;
+    case 64:
+      return CU_TENSOR_MAP_SWIZZLE_64B;
+    case 32:
+      return CU_TENSOR_MAP_SWIZZLE_32B;
+    default:
+      return CU_TENSOR_MAP_SWIZZLE_NONE;
+  }
+}
+
+CUtensorMap make_map(const Operand& matrix, int64_t rows, int64_t columns, int box_rows, int box_columns,
+                     CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B) {
+  static const auto encoder = find_encoder();
+  const cuuint64_t extents[] = {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows)};
+  const cuuint64_t pitch = matrix.stride * kElementBytes;
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_columns), static_cast<cuuint32_t>(box_rows)};
+  const cuuint32_t steps[] = {1, 1};
+  CUtensorMap map;
+  const auto encode = [&] {
+    return encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(matrix.data), extents, &pitch,
+                   box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(box_columns), promotion,
+                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult result = encode();
+  if (result == CUDA_ERROR_INVALID_CONTEXT) {
+    // A thread's first CUDA call: the runtime would bind a context for it, but the driver does not.
+    check_cuda(cudaSetDevice(current_device_index()), "binding the device to this thread");
+    result = encode();
+  }
+  if (result != CUDA_SUCCESS) fail(Status::kCudaError, "cuTensorMapEncodeTiled failed with code ", result);
+  return map;
+}
+
+}  // namespace
+
+Inputs make_inputs(const Problem& problem, const Plan& plan) {
+  const Extents& extents = problem.extents;
+  // Longer reads suit DRAM, but add to the traffic between the halves of L2 where data is read again.
+  const auto promotion =
+      plan.streams_weights ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  const auto input = [&](const Operand& operand, int rows, int box_rows, bool read_once) {
+    const auto map = [&](int height) {
+      return make_map(operand, rows, extents.k, height, kTileK, promotion);
+    };
+    const int edge = rows % box_rows;
+    return Input{map(box_rows), edge ? map(edge) : CUtensorMap{}, operand, rows, box_rows, edge > 0,
+                 read_once};
+  };
+  return {input(problem.x, extents.m, plan.tile_m / plan.kernel->cluster.n, false),
+          input(problem.w, extents.n, plan.tile_n, plan.streams_weights),
+          input(problem.v, extents.n, plan.tile_n, plan.streams_weights),
+          static_cast<int>(ceil_div<int64_t>(extents.k, kTileK))};
+}
+
+CUtensorMap make_output_map(const Output& output, int box_columns) {
+  return make_map({output.y, output.stride}, output.m, output.n, 16, box_columns);
+}
+
+}  // namespace cutlass_glu::detail::sm90

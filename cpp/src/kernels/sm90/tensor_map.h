@@ -1,0 +1,32 @@
+// Describes matrices to TMA, which loads zeros for what lies outside one, and stores nothing there.
+#pragma once
+
+#include <cuda.h>
+
+#include "planner.h"
+
+namespace cutlass_glu::detail::sm90 {
+
+// The K extent of a tile: one row of the 128-byte swizzle.
+constexpr int kTileK = 128 / kElementBytes;
+
+struct Input {
+  CUtensorMap map;  // In boxes of one block's share of a tile.
+  // For the last box, if it has fewer rows: TMA takes several times longer to zero a row than to load one.
+  CUtensorMap edge_map;
+  Operand operand;
+  int rows, box_rows;
+  bool has_edge, read_once;
+};
+
+struct Inputs {
+  Input x, w, v;
+  int k_tiles;
+};
+
+Inputs make_inputs(const Problem& problem, const Plan& plan);
+
+// In boxes of 16 rows, swizzled if a box's row is 32, 64 or 128 bytes long. The rows of y must be aligned.
+CUtensorMap make_output_map(const Output& output, int box_columns);
+
+}  // namespace cutlass_glu::detail::sm90
