@@ -1,0 +1,195 @@
+// Times are in microseconds. The constants were fitted to an H200, over 300 random shapes on every
+// kernel, with near-ties settled by longer runs; `cutlass-glu bench --planner` shows how well they choose.
+#include "cost_model.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace cutlass_glu::detail {
+namespace {
+
+// Limits that overlap in time still cost a little more than the largest of them.
+template <class... Times>
+double overlapped(Times... times) {
+  return std::sqrt(std::sqrt(((double(times) * times * times * times) + ...)));
+}
+
+double memory_time(double elements, const Device& device) {
+  constexpr double kMemoryEfficiency = 0.832;
+  return elements * kElementBytes / (kMemoryEfficiency * device.memory_bytes_per_us);
+}
+
+// Of one SM's mma.sync, relative to Hopper's. From datasheets, for a card in the middle of each family.
+double mma_sync_rate(const Device& device) {
+  return device.capability == 80 ? 0.7 : device.capability == 90 ? 1 : 0.45;
+}
+
+// A plan in the units that cost time. A step is one K tile of one block's tile.
+struct Work {
+  double tiles;       // Blocks' tiles.
+  double rounds;      // Tiles on the busiest SM.
+  double concurrent;  // How many of those it holds at once.
+  double steps;       // In each tile.
+  double rows;        // Of K tile, that a step loads.
+  double memory;      // The time to read each input and write y, once.
+
+  Work(const Plan& plan, const Extents& extents, const Device& device) {
+    const auto [m, n, k] = extents;
+    const Kernel& kernel = *plan.kernel;
+    const Cluster cluster = kernel.cluster;
+    const int64_t tile_rows = ceil_div<int64_t>(m, plan.tile_m * cluster.m);
+    const int64_t clusters = tile_rows * ceil_div<int64_t>(n, plan.tile_n * cluster.n);
+    const int64_t across = clusters_across(kernel, device);
+    tiles = clusters * cluster.size();
+    rounds = ceil_div(clusters, across);
+    concurrent = std::min<double>(rounds, resident_clusters(kernel, device) / across);
+    steps = ceil_div<int64_t>(k, kernel.tile_k * cluster.k);
+    rows = std::min<int64_t>(m, plan.tile_m) + 2 * plan.tile_n;
+    memory = memory_time(double(m) * k + 2.0 * n * k + double(m) * n / 2, device);
+  }
+};
+
+// At the power limit the clock falls, so work counts in total: an idle SM lends its share to the others.
+double power_time(const Plan& plan, const Work& work, double rows, const Device& device) {
+  constexpr double kPowerPerProduct = 9.5e-6;
+  constexpr double kPowerPerToken = 1.3e-4;  // A narrow wgmma reads x from shared memory more often.
+  constexpr double kPowerPerRow = 7.2e-4;
+  constexpr double kPowerPerOutput = 1.0e-4;
+  constexpr double kNarrowStore = 1.0e-5;  // For each halving of a store's alignment below 64 bytes.
+
+  const double outputs = plan.kernel->tile_m * plan.kernel->tile_n;
+  const double stores = (kPowerPerOutput + kNarrowStore * (plan.tile_n % 16   ? 2
+                                                           : plan.tile_n % 32 ? 1
+                                                                              : 0)) *
+                        outputs;
+  const double tile =
+      work.steps * (kPowerPerProduct * outputs + kPowerPerToken * plan.kernel->tile_m + kPowerPerRow * rows) +
+      stores;
+  return work.tiles / device.sm_count * tile;
+}
+
+// Back to back, a kernel's prologue overlaps the kernel before it, as far as the GPU has room for both.
+double launch_time(const Plan& plan, const Device& device) {
+  constexpr double kLaunch = 2.02;
+  constexpr double kPerWave = 0.18;
+  constexpr double kCrowdedCluster = 0.25;  // A cluster waits until neighbouring SMs are all free.
+
+  const int size = plan.kernel->cluster.size();
+  const double fill = std::min(1.0, double(plan.blocks) / size / resident_clusters(*plan.kernel, device));
+  const double crowding = size > 1 ? kCrowdedCluster * fill * fill * fill * fill : 0;
+  return kLaunch + kPerWave * plan.blocks / device.sm_count + crowding;
+}
+
+double pingpong_time(const Plan& plan, const Work& work, const Device& device) {
+  constexpr double kPerProduct = 3.64e-5;  // For each output of the tile, in a step.
+  constexpr double kShortestStep = 0.188;
+  constexpr double kThirdLoad = 0.036;
+  constexpr double kMulticastSaving = 0.08;
+  constexpr double kClusterPerTile = 0.04;
+  constexpr double kPerOutput = 5.50e-5;
+
+  const Kernel& kernel = *plan.kernel;
+  const double outputs = kernel.tile_m * kernel.tile_n;
+  // Sharing weights leaves a block two loads to issue; L2 merges the neighbours' reads of them anyway.
+  const double issue = kShortestStep + (kernel.cluster.m > 1 ? 0 : kThirdLoad);
+  const double rows = work.rows - (kernel.cluster.n > 1 ? kMulticastSaving * plan.tile_m : 0);
+  const double tile = work.steps * overlapped(kPerProduct * outputs, issue) +
+                      (kernel.cluster.size() > 1 ? kClusterPerTile : 0);
+  const double last_epilogue = kPerOutput * outputs;
+  return launch_time(plan, device) + last_epilogue +
+         overlapped(work.rounds * tile, power_time(plan, work, rows, device), work.memory);
+}
+
+double decode_time(const Plan& plan, const Work& work, const Device& device) {
+  constexpr double kDecodeLatency = 1.02;
+  constexpr double kDecodePerToken = 2.25e-3;
+  constexpr double kDecodePerRow = 8.63e-4;
+  constexpr double kRestart = 0.926;  // A new block starts with an empty pipeline.
+  constexpr double kFinishPerToken = 6.35e-3;
+  constexpr double kStagePerToken = 3.06e-3;
+  constexpr double kSplitCost = 0.64;
+  constexpr double kSplitPerToken = 0.0142;
+
+  const Kernel& kernel = *plan.kernel;
+  const int split = kernel.cluster.k;
+  const double step = overlapped(kDecodeLatency / kernel.stages / work.concurrent,
+                                 kDecodePerToken * kernel.tile_m, kDecodePerRow * work.rows);
+  const double exchange = split > 1 ? kSplitCost + kSplitPerToken * plan.tile_m : 0;
+  const double finish = kStagePerToken * kernel.tile_m + kFinishPerToken * plan.tile_m / split + exchange;
+  const double waves = std::ceil(work.rounds / work.concurrent);
+  return launch_time(plan, device) + waves * finish + (waves - 1) * kRestart +
+         overlapped(work.rounds * work.steps * step, power_time(plan, work, work.rows, device), work.memory);
+}
+
+double multistage_time(const Plan& plan, const Work& work, const Device& device) {
+  constexpr double kMultistageLaunch = 2.5;
+  constexpr double kMultistagePerProduct = 5.12e-7;
+  constexpr double kMultistagePerElement = 1.98e-5;
+  constexpr double kMultistageLatency = 0.707;
+  constexpr double kMultistagePerOutput = 2.5e-4;
+
+  const Kernel& kernel = *plan.kernel;
+  const double outputs = kernel.tile_m * kernel.tile_n;
+  const double busy = kernel.tile_k * (kMultistagePerProduct * outputs / mma_sync_rate(device) +
+                                       kMultistagePerElement * (kernel.tile_m + 2 * kernel.tile_n));
+  const double step = overlapped(busy, kMultistageLatency / (kernel.stages - 1) / work.concurrent);
+  const double tile = work.steps * step + kMultistagePerOutput * outputs;
+  return kMultistageLaunch + overlapped(work.rounds * tile, work.memory);
+}
+
+}  // namespace
+
+int64_t clusters_across(const Kernel& kernel, const Device& device) {
+  // A cluster lies within one group of SMs, and those come in pairs but not in fours.
+  const int size = kernel.cluster.size();
+  return (size > 2 ? device.sm_count * 11 / 12 : device.sm_count) / size;
+}
+
+int64_t resident_clusters(const Kernel& kernel, const Device& device) {
+  constexpr int kReservedBytes = 1024;  // By the driver, for each block.
+  const int stage_bytes = (kernel.tile_m + 2 * kernel.tile_n) * kernel.tile_k * kElementBytes;
+  const int blocks = device.shared_bytes_per_sm / (kernel.stages * stage_bytes + kReservedBytes);
+  return clusters_across(kernel, device) *
+         (kernel.schedule == Schedule::kPingpong ? std::min(blocks, 1) : blocks);
+}
+
+double kernel_microseconds(const Plan& plan, const Extents& extents, const Device& device) {
+  const Work work(plan, extents, device);
+  switch (plan.kernel->schedule) {
+    case Schedule::kPingpong:
+      return pingpong_time(plan, work, device);
+    case Schedule::kDecode:
+      return decode_time(plan, work, device);
+    default:
+      return multistage_time(plan, work, device);
+  }
+}
+
+double fallback_microseconds(const Extents& extents, const Device& device, bool aligned) {
+  // On data-centre Blackwell cuBLAS has tensor-core instructions that no kernel here can match.
+  if (device.capability >= 100 && device.capability < 120) return 0;
+
+  constexpr double kFallbackLaunches = 7.04;
+  constexpr double kFallbackPerProduct = 6.55e-7;
+  constexpr double kFallbackPerK = 2.92e-4;  // Each of two GEMMs ends in a ragged wave.
+  constexpr double kGatePasses = 3.26;
+  // Elsewhere cuBLAS has only mma.sync too. It is taken to be a tenth faster at it than our kernel.
+  constexpr double kMmaSyncPerProduct = 1.1e-6;
+
+  const double m = extents.m, n = extents.n, k = extents.k;
+  const double per_product =
+      device.capability == 90 ? kFallbackPerProduct : kMmaSyncPerProduct / mma_sync_rate(device);
+  const double products = per_product * m * n * k / device.sm_count;
+  const double reads = memory_time(2 * (m + n) * k, device);
+  // With unaligned rows cuBLAS falls back to older kernels that load 2 to 8 bytes at a time.
+  const bool is_slow = !aligned || (extents.n % kRowAlignment != 0 && extents.m > 1);
+  const double gemms = is_slow ? 1.5 * overlapped(3 * products, reads) : overlapped(products, reads);
+  return kFallbackLaunches + kFallbackPerK * k + gemms + kGatePasses * memory_time(m * n, device);
+}
+
+double copy_microseconds(int64_t elements, bool transposes, const Device& device) {
+  constexpr double kCopyLaunch = 2;
+  return kCopyLaunch + (transposes ? 13 : 4.6) * memory_time(elements, device);
+}
+
+}  // namespace cutlass_glu::detail

@@ -1,0 +1,91 @@
+#include "planner.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cost_model.h"
+
+namespace cutlass_glu::detail {
+namespace {
+
+// Tile indices are ints, and a persistent block steps past the last by up to two grids.
+constexpr int64_t kMaxBlocks = INT32_MAX / 2;
+
+bool can_run(const Kernel& kernel, const Extents& extents, const Device& device) {
+  if (device.capability < kernel.min_capability || device.capability > kernel.max_capability) return false;
+  if (resident_clusters(kernel, device) == 0) return false;
+  // A tensor map cannot be empty, and each block of a split needs a part of K.
+  const bool uses_tma = kernel.schedule != Schedule::kMultistage;
+  return !uses_tma || extents.m == 0 || extents.n == 0 ||
+         ceil_div<int64_t>(extents.k, kernel.tile_k) >= kernel.cluster.k;
+}
+
+// Equal shares of M, in whole blocks of 16 rows where warps store them so.
+int used_rows(const Kernel& kernel, int64_t m, int64_t tile_rows) {
+  if (kernel.schedule == Schedule::kMultistage) return kernel.tile_m;
+  return round_up<int64_t>(ceil_div(m, tile_rows * kernel.cluster.m),
+                           kernel.schedule == Schedule::kDecode ? 1 : 16);
+}
+
+// Where the job is to stream the weights, every SM should get an equal share of them.
+int used_columns(const Kernel& kernel, int64_t n, int64_t tile_rows, const Device& device) {
+  const bool decodes = kernel.schedule == Schedule::kDecode;
+  if (kernel.schedule == Schedule::kMultistage || (!decodes && tile_rows > 1)) return kernel.tile_n;
+  const int64_t tiles = tile_rows * ceil_div<int64_t>(n, kernel.tile_n * kernel.cluster.n);
+  const int64_t one_each = clusters_across(kernel, device);
+  const int64_t slots = tiles <= one_each ? one_each : round_up(tiles, resident_clusters(kernel, device));
+  const int64_t share = ceil_div(n, slots / tile_rows * kernel.cluster.n);
+  // Below these widths, each block's own copy of x costs more than the balance gains.
+  return decodes ? std::max<int64_t>(round_up<int64_t>(share, 4), 12)
+                 : std::max<int64_t>(round_up<int64_t>(share, 8), kernel.tile_n * 3 / 4 / 8 * 8);
+}
+
+// The more of x stays in L2, the fewer times the weights come from DRAM.
+int group_height(const Plan& plan, const Extents& extents, int64_t tile_rows, const Device& device) {
+  constexpr int64_t kSquareWave = 2048;  // Rows at which a wave of tiles reads about as much x as weights.
+  const int64_t row_bytes = std::max<int64_t>(extents.k, 1) * kElementBytes;
+  const bool weights_stay = 2.0 * extents.n * row_bytes <= device.l2_bytes / 8;
+  // Hopper holds a copy of shared data in each half of its L2.
+  const int64_t rows =
+      weights_stay ? kSquareWave : std::max(kSquareWave, device.l2_bytes / 9 * 4 / row_bytes);
+  const int64_t height = ceil_div<int64_t>(rows, plan.tile_m * plan.kernel->cluster.m);
+  return ceil_div(tile_rows, ceil_div(tile_rows, height));
+}
+
+}  // namespace
+
+std::optional<Plan> plan_with(const Kernel& kernel, const Extents& extents, const Device& device) {
+  if (!can_run(kernel, extents, device)) return std::nullopt;
+  Plan plan{&kernel, kernel.tile_m, kernel.tile_n};
+  if (extents.m == 0 || extents.n == 0) return plan;
+
+  const int64_t tile_rows = ceil_div<int64_t>(extents.m, kernel.tile_m * kernel.cluster.m);
+  plan.tile_m = used_rows(kernel, extents.m, tile_rows);
+  plan.tile_n = used_columns(kernel, extents.n, tile_rows, device);
+  const int64_t tiles = tile_rows * ceil_div<int64_t>(extents.n, plan.tile_n * kernel.cluster.n);
+  if (tiles > kMaxBlocks / kernel.cluster.size()) return std::nullopt;
+
+  const bool persistent = kernel.schedule == Schedule::kPingpong;
+  plan.blocks =
+      (persistent ? std::min(tiles, resident_clusters(kernel, device)) : tiles) * kernel.cluster.size();
+  plan.group_m = group_height(plan, extents, tile_rows, device);
+  // A few blocks that share weights read them together at first, and drift apart in later waves.
+  plan.streams_weights = tile_rows == 1 || (tile_rows <= 4 && tiles <= 2 * clusters_across(kernel, device));
+  plan.microseconds = kernel_microseconds(plan, extents, device);
+  return plan;
+}
+
+std::optional<Plan> best_plan(const Extents& extents, const Device& device) {
+  // Where both run, the Ampere kernel at best ties with Hopper's, and the estimates cannot call a tie.
+  const auto rank = [](const Plan& plan) {
+    return std::pair(plan.kernel->schedule == Schedule::kMultistage, plan.microseconds);
+  };
+  std::optional<Plan> best;
+  for (const Kernel& kernel : kernels()) {
+    const auto plan = plan_with(kernel, extents, device);
+    if (plan && (!best || rank(*plan) < rank(*best))) best = plan;
+  }
+  return best;
+}
+
+}  // namespace cutlass_glu::detail
