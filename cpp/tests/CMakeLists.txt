@@ -1,0 +1,5 @@
+foreach(name IN ITEMS planner validate)
+  add_executable(test_${name} test_${name}.cpp)
+  target_link_libraries(test_${name} PRIVATE cutlass_glu_internal)
+  add_test(NAME ${name} COMMAND test_${name})
+endforeach()

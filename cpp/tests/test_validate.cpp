@@ -1,0 +1,115 @@
+#include <cutlass_glu/glu.h>
+
+#include <cstring>
+
+#include "expect.h"
+#include "problem.h"
+
+namespace {
+
+using namespace cutlass_glu;
+
+// Validation reads no memory, so any address will do.
+char* address(uintptr_t megabytes) { return reinterpret_cast<char*>(megabytes << 20); }
+
+ForwardArgs split() {
+  ForwardArgs args;
+  args.m = 10, args.n = 24, args.k = 64;
+  args.x = address(1), args.w = address(2), args.v = address(3);
+  args.b = address(4), args.c = address(5), args.y = address(6);
+  return args;
+}
+
+ForwardArgs merged(Layout layout) {
+  ForwardArgs args = split();
+  args.layout = layout;
+  args.v = args.c = nullptr;
+  return args;
+}
+
+template <class Field, class Value>
+ForwardArgs with(Field ForwardArgs::* field, Value value, ForwardArgs args = split()) {
+  args.*field = value;
+  return args;
+}
+
+bool accepted(const ForwardArgs& args) {
+  size_t bytes = 1;
+  return workspace_size(args, &bytes) == Status::kSuccess && bytes == 0;
+}
+
+// By every entry, and before it looks for a GPU.
+bool refused(const ForwardArgs& args, const char* cause, Status status = Status::kInvalidArgument) {
+  size_t bytes;
+  return workspace_size(args, &bytes) == status && check_support(args) == status &&
+         forward(args, nullptr) == status && std::strstr(last_error_message(), cause);
+}
+
+void test_bad_arguments() {
+  using A = ForwardArgs;
+  EXPECT(accepted(split()));
+  EXPECT(refused(with(&A::struct_size, 8), "struct_size is 8"));
+  EXPECT(refused(with(&A::struct_size, sizeof(A) + 8), "newer than the library"));
+  EXPECT(refused(with(&A::dtype, DataType{7}), "dtype is 7"));
+  EXPECT(refused(with(&A::layout, Layout{-1}), "layout is -1"));
+  EXPECT(refused(with(&A::activation, nullptr), "activation is null"));
+  EXPECT(refused(with(&A::activation, "mish"), "'mish'; expected one of none, sigmoid"));
+  EXPECT(refused(with(&A::n, -1), "n is -1"));
+  EXPECT(refused(with(&A::x, nullptr), "x is null"));
+  EXPECT(refused(with(&A::v, nullptr), "v is null"));
+  EXPECT(refused(with(&A::y, nullptr), "y is null"));
+  EXPECT(refused(with(&A::w_stride, 56), "w_stride is 56"));
+  EXPECT(refused(with(&A::y_stride, -24), "y_stride is -24"));
+  EXPECT(refused(with(&A::x_stride, INT64_MAX), "x_stride is"));
+  EXPECT(refused(with(&A::b, address(4) + 1), "b has an odd address"));
+  EXPECT(refused(with(&A::layout, Layout::kGateLast), "v is set"));
+  EXPECT(refused(with(&A::c, address(5), merged(Layout::kGateLast)), "c is set"));
+  EXPECT(workspace_size(split(), nullptr) == Status::kInvalidArgument);
+}
+
+void test_limits() {
+  using A = ForwardArgs;
+  constexpr Status kUnsupported = Status::kUnsupportedProblem;
+  EXPECT(refused(with(&A::m, int64_t{1} << 31), "m is 2147483648", kUnsupported));
+  EXPECT(refused(with(&A::x, address(1) + 2), "16-byte boundary", kUnsupported));
+  EXPECT(refused(with(&A::k, 60), "stride of 60", kUnsupported));
+  EXPECT(accepted(with(&A::k, 60, with(&A::x_stride, 64, with(&A::w_stride, 64, with(&A::v_stride, 72))))));
+  EXPECT(accepted(with(&A::n, 23, with(&A::y, address(6) + 2))));
+  EXPECT(accepted(with(&A::activation, "Gelu_New", with(&A::b, nullptr))));
+  EXPECT(accepted(ForwardArgs{}));
+}
+
+void test_overlap() {
+  using A = ForwardArgs;
+  EXPECT(refused(with(&A::y, address(2) + 24 * 128 - 2), "y overlaps w"));
+  EXPECT(accepted(with(&A::y, address(2) + 24 * 128)));
+  EXPECT(refused(with(&A::y, address(5) - 2), "y overlaps c"));
+
+  const ForwardArgs one_matrix = with(&A::x_stride, 88, with(&A::y_stride, 88));
+  EXPECT(accepted(with(&A::y, address(1) + 128, one_matrix)));
+  EXPECT(refused(with(&A::y, address(1) + 126, one_matrix), "y overlaps x"));
+  EXPECT(refused(with(&A::y, address(1) + 130, one_matrix), "y overlaps x"));
+}
+
+void test_layouts_are_only_pointers_and_strides() {
+  const auto is = [](Layout layout, int gate_row, int value_row, int step) {
+    const detail::Problem p = detail::validate(merged(layout));
+    return p.w.data == address(2) + 128 * gate_row && p.v.data == address(2) + 128 * value_row &&
+           p.output.b == address(4) + 2 * gate_row && p.output.c == address(4) + 2 * value_row &&
+           p.w.stride == 64 * step && p.v.stride == 64 * step && p.output.bias_stride == step;
+  };
+  EXPECT(is(Layout::kGateFirst, 0, 24, 1));
+  EXPECT(is(Layout::kGateLast, 24, 0, 1));
+  EXPECT(is(Layout::kInterleaved, 0, 1, 2));
+}
+
+}  // namespace
+
+int main() {
+  test_bad_arguments();
+  test_limits();
+  test_overlap();
+  test_layouts_are_only_pointers_and_strides();
+  EXPECT(std::strcmp(status_message(Status::kInvalidArgument), "invalid argument") == 0);
+  return failures > 0;
+}
