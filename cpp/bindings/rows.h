@@ -1,0 +1,32 @@
+// Whether the kernels can read a strided tensor in place. The op and `explain` share this one answer.
+#pragma once
+
+#include <optional>
+
+#include "problem.h"
+
+namespace cutlass_glu::detail {
+
+struct Rows {
+  int64_t count;
+  int64_t stride;  // 0 if there is no second row to step to.
+};
+
+// A tensor of rank 1 or more as evenly spaced rows of its last dimension; nothing if it takes a copy.
+template <class Sizes>
+std::optional<Rows> loadable_rows(const void* data, const Sizes& sizes, const Sizes& strides) {
+  const size_t last = sizes.size() - 1;
+  Rows rows{1, 0};
+  bool even = sizes[last] == 1 || strides[last] == 1;
+  for (size_t dim = last; dim-- > 0;) {
+    if (sizes[dim] == 1) continue;
+    if (rows.count == 1) rows.stride = strides[dim];
+    even = even && strides[dim] == __int128{rows.stride} * rows.count;
+    if (__builtin_mul_overflow(rows.count, sizes[dim], &rows.count)) return std::nullopt;
+  }
+  if (rows.count == 0 || sizes[last] == 0) return Rows{rows.count, 0};
+  if (!even || !is_loadable(data, rows.count, sizes[last], rows.stride)) return std::nullopt;
+  return rows;
+}
+
+}  // namespace cutlass_glu::detail

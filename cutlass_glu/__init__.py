@@ -1,0 +1,11 @@
+"""The fused gated linear unit: `y = act(x @ w.T + b) * (x @ v.T + c)`."""
+
+import pkgutil
+
+# Python started in a checkout finds these sources first, but only the installed copy has the libraries.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from ._backend import backend
+from ._functional import explain, fused_glu, glu
+
+__all__ = ["backend", "explain", "fused_glu", "glu"]

@@ -1,0 +1,95 @@
+"""Checks a call's arguments, and names the first that is unfit."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._codegen.activations import ACTIVATIONS, Activation
+
+LAYOUTS = ("gate_first", "gate_last", "interleaved")  # In the order of cutlass_glu::Layout, after kSplit.
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+SPELLINGS = {spelling: known for known in ACTIVATIONS for spelling in (known.name, *known.aliases)}
+
+
+class Tensors(NamedTuple):
+    x: Tensor
+    w: Tensor
+    v: Tensor | None
+    b: Tensor | None
+    c: Tensor | None
+
+    def given(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in zip(self._fields, self, strict=True) if tensor is not None}
+
+
+class Call(NamedTuple):
+    """Arguments that have passed `check`."""
+
+    tensors: Tensors
+    activation: Activation
+    layout: str | None
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        rows = self.tensors.w.shape[0]
+        return (*self.tensors.x.shape[:-1], rows // 2 if self.layout else rows)
+
+
+def find_activation(name: str) -> Activation:
+    if isinstance(name, str) and name.lower() in SPELLINGS:
+        return SPELLINGS[name.lower()]
+    raise ValueError(f"activation is {name!r}; expected one of {', '.join(SPELLINGS)}")
+
+
+def _check_layout(tensors: Tensors, layout: str | None) -> None:
+    listed = ", ".join(LAYOUTS)
+    if tensors.v is not None and layout is not None:
+        raise ValueError(
+            f"layout is {layout!r} though v is given; a layout ({listed}) is for a merged w alone"
+        )
+    if tensors.v is None and layout not in LAYOUTS:
+        raise ValueError(f"layout is {layout!r}; without v, w is a merged weight and needs one of {listed}")
+    if tensors.v is None and tensors.c is not None:
+        raise ValueError("c is given with a merged weight; expected None, with both biases in b")
+
+
+def _check_shapes(tensors: Tensors) -> None:
+    x, w, v, b, c = tensors
+    if x.dim() < 1:
+        raise ValueError("x has shape []; expected [..., K]")
+    if w.dim() != 2 or w.shape[1] != x.shape[-1]:
+        rows = "2N" if v is None else "N"
+        raise ValueError(
+            f"w has shape {list(w.shape)}; expected [{rows}, {x.shape[-1]}] for x of {list(x.shape)}"
+        )
+    if v is None and w.shape[0] % 2 != 0:
+        raise ValueError(f"w has {w.shape[0]} rows; expected an even number in a merged weight")
+    for name, tensor, expected in (("v", v, w.shape), ("b", b, w.shape[:1]), ("c", c, w.shape[:1])):
+        if tensor is not None and tensor.shape != expected:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(expected)}, to match w")
+
+
+def autocast_dtype(tensor: Tensor, target: torch.dtype | None) -> torch.dtype:
+    """The dtype of `tensor` under an autocast to `target`, which leaves float64 alone."""
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return target if target is not None and eligible else tensor.dtype
+
+
+def check(tensors: Tensors, activation: str, layout: str | None, autocast: torch.dtype | None = None) -> Call:
+    """With `autocast`, dtypes are judged as they will be after the cast."""
+    x = tensors.x
+    for name, tensor in tensors.given().items():
+        if tensor.is_nested or tensor.layout != torch.strided:
+            raise TypeError(
+                f"{name} is {'nested' if tensor.is_nested else tensor.layout}; expected a dense tensor"
+            )
+        if tensor.device != x.device:
+            raise ValueError(f"{name} is on {tensor.device}; expected {x.device}, where x is")
+        if tensor.dtype not in DTYPES:
+            raise TypeError(f"{name} has dtype {tensor.dtype}; expected one of {', '.join(map(str, DTYPES))}")
+        if autocast_dtype(tensor, autocast) != autocast_dtype(x, autocast):
+            raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, the dtype of x")
+    _check_layout(tensors, layout)
+    _check_shapes(tensors)
+    return Call(tensors, find_activation(activation), layout)

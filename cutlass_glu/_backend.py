@@ -1,0 +1,60 @@
+"""The backend setting: the environment's, unless the current thread overrides it."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from ._library import native
+
+BACKENDS = ("auto", "dual_gemm", "fallback")
+PLANNER_CHOICE = -1
+
+_FLAG = "CUTLASS_GLU_BACKEND"
+_ONEFLOW_FLAG = "ONEFLOW_KERNEL_GLU_ENABLE_DUAL_GEMM_IMPL"
+
+
+class _Overrides(threading.local):
+    backend: str | None = None
+    kernel: int = PLANNER_CHOICE
+
+
+overrides = _Overrides()
+
+
+def _checked(name: str, source: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} is {name!r}; expected one of {', '.join(BACKENDS)}")
+    return name
+
+
+def current_backend() -> str:
+    if overrides.backend:
+        return overrides.backend
+    if name := os.environ.get(_FLAG):
+        return _checked(name, _FLAG)
+    return "fallback" if os.environ.get(_ONEFLOW_FLAG, "").lower() in ("false", "0") else "auto"
+
+
+@contextmanager
+def _override(name: str, kernel: int) -> Iterator[None]:
+    previous = overrides.backend, overrides.kernel
+    overrides.backend, overrides.kernel = name, kernel
+    try:
+        yield
+    finally:
+        overrides.backend, overrides.kernel = previous
+
+
+def backend(name: str) -> AbstractContextManager[None]:
+    """Overrides `CUTLASS_GLU_BACKEND` for the current thread, within a `with` block. Blocks nest.
+
+    `auto` takes the dual-GEMM kernel where it applies and wins, `dual_gemm` takes it or raises, and
+    `fallback` takes torch's GEMMs.
+    """
+    return _override(_checked(name, "backend"), PLANNER_CHOICE)
+
+
+def forced_kernel(name: str) -> AbstractContextManager[None]:
+    """`dual_gemm` with the named kernel in place of the planner's choice, for tests and benchmarks."""
+    return _override("dual_gemm", native.KERNELS.index(name))

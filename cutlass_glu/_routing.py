@@ -1,0 +1,121 @@
+"""Decides between the dual GEMM and the fallback, and says why."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ._arguments import Call, autocast_dtype
+from ._backend import PLANNER_CHOICE, current_backend, overrides
+from ._library import GATE_INDICES, MISSING, native
+
+GRADIENTS_NEEDED = "gradients are needed, and the dual GEMM has no backward"
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a call would run."""
+
+    backend: str
+    """`dual_gemm` or `fallback`."""
+    kernel: str | None = None
+    reasons: tuple[str, ...] = ()
+    """Why not `dual_gemm`."""
+    copies: tuple[str, ...] = ()
+    """The arguments that are copied on each call, since the kernel cannot read them where they lie."""
+
+
+def refusal(reasons: tuple[str, ...]) -> RuntimeError:
+    return RuntimeError(f"the backend is dual_gemm, which cannot run this call: {'; '.join(reasons)}")
+
+
+def _extents(call: Call) -> tuple[int, int, int]:
+    *leading, n = call.output_shape
+    return math.prod(leading), n, call.tensors.x.shape[-1]
+
+
+def _unmet_conditions(call: Call, dtype: torch.dtype) -> list[str]:
+    x = call.tensors.x
+    reasons = []
+    if not x.is_cuda or torch.version.hip:
+        reasons.append(f"the device is {x.device}, and the kernel needs an NVIDIA GPU")
+    if dtype not in (torch.float16, torch.bfloat16):
+        reasons.append(f"the dtype is {dtype}, and the kernel needs float16 or bfloat16")
+    if MISSING:
+        return [*reasons, MISSING]
+    if call.activation.name not in GATE_INDICES:
+        reasons.append(f"the library was built without {call.activation.name}")
+    for name, extent in zip("MNK", _extents(call), strict=True):
+        if extent > native.MAX_EXTENT:
+            reasons.append(f"{name} is {extent}, past the kernel's limit of {native.MAX_EXTENT}")
+    return reasons
+
+
+def _is_loadable(tensor: Tensor) -> bool:
+    return native.is_loadable(tensor.data_ptr(), tensor.shape, tensor.stride())
+
+
+def _is_transposed(tensor: Tensor) -> bool:
+    return tensor.dim() > 1 and tensor.stride(-1) != 1 and tensor.stride(-2) == 1
+
+
+def _misfits(call: Call, dtype: torch.dtype) -> dict[str, Tensor]:
+    misfits = {}
+    for name, given in call.tensors.given().items():
+        tensor = given if given.dtype == dtype else torch.empty_like(given, dtype=dtype, device="meta")
+        if not (tensor.is_contiguous() if name in ("b", "c") else _is_loadable(tensor)):
+            misfits[name] = tensor
+    return misfits
+
+
+def _fallback_wins(
+    call: Call, misfits: dict[str, Tensor], plan: "native.Plan", device: "native.Device"
+) -> bool:
+    ours = plan.microseconds + sum(
+        native.copy_microseconds(tensor.numel(), _is_transposed(tensor), device)
+        for tensor in misfits.values()
+    )
+    m, n, k = _extents(call)
+    # cuBLAS reads a transposed matrix at full speed, and torch copies for it what has no even rows.
+    aligned = True
+    for name in misfits.keys() & {"x", "w", "v"}:
+        tensor = misfits[name].mT if _is_transposed(misfits[name]) else misfits[name]
+        if tensor.dim() <= 2 or tensor.is_contiguous():
+            aligned &= _is_loadable(tensor) if tensor.stride(-1) == 1 else k % native.ROW_ALIGNMENT == 0
+    return ours > native.fallback_microseconds(m, n, k, device, aligned)
+
+
+def route_on(call: Call, dtype: torch.dtype, device: "native.Device", only_if_faster: bool) -> Explanation:
+    """The part of `route` that depends on the GPU."""
+    plan = native.plan(*_extents(call), device, overrides.kernel)
+    if plan is None:
+        capability = f"compute capability {device.capability / 10}"
+        if overrides.kernel != PLANNER_CHOICE:
+            return Explanation(
+                "fallback", reasons=(f"the forced kernel cannot run this shape on {capability}",)
+            )
+        return Explanation(
+            "fallback", reasons=(f"the build has no kernel for {capability} ({native.BUILD})",)
+        )
+    misfits = _misfits(call, dtype)
+    if only_if_faster and _fallback_wins(call, misfits, plan, device):
+        reasons = ["the fallback is expected to be faster for this shape on this GPU"]
+        if misfits:
+            reasons.append(
+                f"the kernel would need a copy of {', '.join(misfits)}, for their strides or alignment"
+            )
+        return Explanation("fallback", reasons=tuple(reasons))
+    return Explanation("dual_gemm", plan.kernel, copies=tuple(misfits))
+
+
+def route(call: Call, needs_gradients: bool = False, autocast: torch.dtype | None = None) -> Explanation:
+    backend, dtype = current_backend(), autocast_dtype(call.tensors.x, autocast)
+    reasons = _unmet_conditions(call, dtype)
+    if backend == "fallback":
+        reasons.insert(0, "the backend is set to fallback")
+    if needs_gradients:
+        reasons.append(GRADIENTS_NEEDED)
+    if reasons:
+        return Explanation("fallback", reasons=tuple(reasons))
+    return route_on(call, dtype, native.describe_device(call.tensors.x.device.index), backend == "auto")
