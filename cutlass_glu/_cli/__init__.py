@@ -1,0 +1,27 @@
+"""The `cutlass-glu` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from . import bench, demo, info
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="cutlass-glu", description="The fused gated linear unit.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in (("demo", demo), ("info", info), ("bench", bench)):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        if module is not info:
+            module.add_arguments(command)
+    arguments = parser.parse_args(argv)
+    try:
+        with torch.no_grad():
+            status: int = arguments.run(arguments)
+    except (OSError, RuntimeError, ValueError) as error:
+        print(f"cutlass-glu {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    return status

@@ -1,0 +1,47 @@
+"""Show the build, its kernels and the GPUs."""
+
+import argparse
+import textwrap
+from importlib import metadata
+
+import torch
+
+from .._backend import current_backend
+from .._codegen.activations import ACTIVATIONS
+from .._library import MISSING, native
+
+
+def version() -> str:
+    try:
+        return metadata.version("cutlass-glu")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _describe_gpu(index: int) -> str:
+    gpu = torch.cuda.get_device_properties(index)
+    text = f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, {gpu.multi_processor_count} SMs"
+    if MISSING or torch.version.hip:
+        return f"{text}; fallback only"
+    device = native.describe_device(index)
+    usable = sum(
+        native.plan(4096, 4096, 4096, device, kernel) is not None for kernel in range(len(native.KERNELS))
+    )
+    return f"{text}; runs {usable} of the kernels"
+
+
+def run(arguments: argparse.Namespace) -> int:
+    rows = {
+        "cutlass_glu": version(),
+        "torch": torch.__version__,
+        "build": MISSING or native.BUILD,
+        "backend": current_backend(),
+        "activations": ", ".join(activation.name for activation in ACTIVATIONS),
+        "kernels": "none" if MISSING else " ".join(native.KERNELS),
+    }
+    rows |= {f"GPU {index}": _describe_gpu(index) for index in range(torch.cuda.device_count())} or {
+        "GPU": "none that torch can use; calls run as plain torch ops"
+    }
+    for label, text in rows.items():
+        print(textwrap.fill(text, 110, initial_indent=f"{label:13}", subsequent_indent=" " * 13))
+    return 0

@@ -1,0 +1,86 @@
+"""Benchmark results as a table and as a plot."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from .measure import OURS, Result
+from .peers import PEERS
+
+
+def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def _cell(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
+
+
+def _mean(ratios: Sequence[float | None]) -> float | None:
+    known = [ratio for ratio in ratios if ratio is not None]
+    return statistics.geometric_mean(known) if known else None
+
+
+def table(results: Sequence[Result], peak_bandwidth: float | None) -> str:
+    names = [name for name in (OURS, *PEERS) if any(name in result.microseconds for result in results)]
+    ratios = ["over unfused", "over fastest"]
+
+    def row(result: Result) -> list[str]:
+        case = result.case
+        streams = peak_bandwidth and case.m <= 128
+        share = (
+            result.bytes_moved / result.microseconds[OURS] / peak_bandwidth
+            if peak_bandwidth and streams
+            else None
+        )
+        return [
+            *map(str, (case.suite, case.m, case.k, case.n)),
+            *(_cell(result.microseconds.get(name), ".1f") for name in names),
+            _cell(result.over_unfused, ".3f"),
+            _cell(result.over_fastest, ".3f"),
+            _cell(share, ".0%"),
+            result.kernel,
+        ]
+
+    def means(suite: str) -> list[str]:
+        members = [result for result in results if result.case.suite == suite]
+        return [
+            suite,
+            _cell(_mean([result.over_unfused for result in members]), ".3f"),
+            _cell(_mean([result.over_fastest for result in members]), ".3f"),
+        ]
+
+    suites = dict.fromkeys(result.case.suite for result in results)
+    rows = markdown(["suite", "M", "K", "N", *names, *ratios, "bandwidth", "kernel"], [*map(row, results)])
+    return f"{rows}\n\n{markdown(['geometric mean', *ratios], [*map(means, suites)])}"
+
+
+def plot(results: Sequence[Result], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.6 + 0.36 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    series = {
+        "over the best unfused": [result.over_unfused for result in results],
+        "over the fastest peer": [result.over_fastest for result in results],
+    }
+    for offset, colour, (label, ratios) in zip(
+        (-0.2, 0.2), ("#a9bfd6", "#1f5c99"), series.items(), strict=True
+    ):
+        known = {index + offset: ratio for index, ratio in enumerate(ratios) if ratio is not None}
+        # Bars grow from parity, so that a loss points the other way.
+        bars = axes.barh(
+            [*known], [ratio - 1 for ratio in known.values()], 0.4, left=1, color=colour, label=label
+        )
+        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in known.values()], padding=2, fontsize=8)
+    cases = [result.case for result in results]
+    axes.set_yticks(range(len(cases)), [f"{case.suite}  {case.m} x {case.k} x {case.n}" for case in cases])
+    axes.invert_yaxis()
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.use_sticky_edges = False
+    axes.margins(x=0.08, y=0.02)
+    axes.set(xlabel="speed-up of cutlass_glu (rows are M x K x N)", title=title)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=110)

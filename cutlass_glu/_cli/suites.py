@@ -1,0 +1,56 @@
+"""The shapes that `bench` times."""
+
+import math
+import random
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Case:
+    suite: str
+    source: str
+    m: int
+    k: int
+    n: int
+    activation: str = "silu"
+    bias: bool = False
+
+
+CASES = [
+    Case("diffusion", "Stable Diffusion, 1280 wide", 512, 1280, 5120, "fast_gelu", bias=True),
+    Case("diffusion", "Stable Diffusion, 640 wide", 2048, 640, 2560, "fast_gelu", bias=True),
+    Case("diffusion", "Stable Diffusion, 320 wide", 8192, 320, 1280, "fast_gelu", bias=True),
+    Case("diffusion", "Stable Diffusion, large batch", 5120, 1280, 5120, "fast_gelu", bias=True),
+    Case("prefill", "7-8B language model", 8192, 4096, 14336),
+    Case("prefill", "7-8B language model", 2048, 4096, 14336),
+    Case("prefill", "1B language model", 4096, 2048, 8192),
+    Case("prefill", "0.5B language model", 4096, 896, 4864),
+    Case("decode", "7-8B language model", 1, 4096, 14336),
+    Case("decode", "7-8B language model", 16, 4096, 14336),
+    Case("decode", "7-8B language model", 128, 4096, 14336),
+    Case("decode", "1B language model", 8, 2048, 8192),
+    Case("odd", "Qwen2.5-VL vision", 4096, 1280, 3420, bias=True),
+    Case("odd", "EVA02-L", 4096, 1024, 2730, bias=True),
+    Case("odd", "1B Llama", 4096, 2048, 5461),
+]
+SUITES = tuple(dict.fromkeys(case.suite for case in CASES))
+
+# (K, N) of gated layers in public language, vision and diffusion models.
+_LAYERS = [
+    (320, 1280), (512, 1024), (576, 1536), (640, 2560), (768, 1152), (768, 2048), (896, 4864), (960, 2560),
+    (1024, 2730), (1024, 2816), (1024, 3072), (1152, 6912), (1280, 3420), (1280, 5120), (1536, 4096),
+    (1536, 8960), (2048, 5632), (2048, 8192), (2048, 11008), (2304, 9216), (2560, 9728), (3072, 8192),
+    (3584, 18944), (4096, 11008), (4096, 14336), (5120, 13824), (5120, 27648), (7168, 2048), (8192, 28672),
+]  # fmt: skip
+
+
+def random_cases(count: int, seed: int) -> list[Case]:
+    """M is log-uniform from 1 to 16384. K and N are a real layer's, whole or as a tensor-parallel shard."""
+    generator = random.Random(seed)
+    cases = []
+    for _ in range(count):
+        m = round(math.exp(generator.uniform(0, math.log(16384))))
+        k, n = generator.choice(_LAYERS)
+        shards = generator.choice([ways for ways in (1, 1, 2, 4, 8) if n % ways == 0 and n // ways >= 256])
+        cases.append(Case("random", f"seed {seed}", m, k, n // shards))
+    return cases
