@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from cutlass_glu._library import MISSING
+
+
+def pytest_collection_modifyitems(items):
+    reason = "there is no CUDA GPU" if not torch.cuda.is_available() else MISSING
+    for item in items:
+        if reason and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def _default_settings(monkeypatch):
+    monkeypatch.delenv("CUTLASS_GLU_BACKEND", raising=False)
+    monkeypatch.delenv("ONEFLOW_KERNEL_GLU_ENABLE_DUAL_GEMM_IMPL", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def dual_gemm(monkeypatch):
+    """A call that cannot take the kernel now raises, so no test of the kernel can pass on the fallback."""
+    monkeypatch.setenv("CUTLASS_GLU_BACKEND", "dual_gemm")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("cpu", "auto"), id="cpu"),
+        pytest.param(("cuda", "fallback"), id="fallback", marks=pytest.mark.gpu),
+        pytest.param(("cuda", "dual_gemm"), id="dual_gemm", marks=pytest.mark.gpu),
+    ]
+)
+def device(request, monkeypatch):
+    """Runs a test on each of the three paths."""
+    device, backend = request.param
+    monkeypatch.setenv("CUTLASS_GLU_BACKEND", backend)
+    return device

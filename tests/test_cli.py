@@ -1,0 +1,122 @@
+import json
+import re
+
+import pytest
+import torch
+from support import KERNELS
+
+from cutlass_glu._cli import demo, main, measure
+from cutlass_glu._cli.suites import random_cases
+
+
+def test_demo(capsys):
+    assert main(["demo"]) == 0
+    output = capsys.readouterr().out
+    assert (
+        "backend   dual_gemm" if torch.cuda.is_available() and KERNELS else "backend   fallback"
+    ) in output
+    assert re.search(r"against float64 .*: correct\ntime .* us \(eager: .* us\)", output)
+
+
+def test_a_wrong_result_fails_the_command(capsys, monkeypatch):
+    for module in (demo, measure):
+        monkeypatch.setattr(module, "glu", lambda x, w, *_, **__: x.new_zeros(len(x), len(w)))
+    assert main(["demo"]) == 1
+    assert main(["bench", "--shape", "32", "64", "96"]) == 1
+    captured = capsys.readouterr()
+    assert "WRONG" in captured.out
+    assert "wrong result" in captured.err
+
+
+@pytest.fixture
+def save_model(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    tokenizers = pytest.importorskip("tokenizers")
+
+    def save(family, **settings):
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, ",": 2}, unk_token="?"))
+        words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+        config = transformers.AutoConfig.for_model(
+            family, vocab_size=8, hidden_size=64, num_hidden_layers=2, num_attention_heads=4, **settings
+        )
+        transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+        return str(tmp_path)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("configured", "found"), [("silu", "silu"), ("gelu", "gelu"), ("gelu_new", "fast_gelu")]
+)
+def test_demo_finds_a_models_activation(capsys, save_model, configured, found):
+    folder = save_model("llama", intermediate_size=256, hidden_act=configured, initializer_range=0.2)
+    assert main(["demo", "--model", folder]) == 0
+    assert re.search(rf"layers\.1\.mlp of .*\n.*\[256, 64\], {found},", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [("bert", {}, "has no gated layer"), ("llama", {"hidden_act": "mish"}, "is not a GLU with one of")],
+)
+def test_demo_refuses_other_models(capsys, save_model, family, settings, message):
+    assert main(["demo", "--model", save_model(family, intermediate_size=128, **settings)]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert set(KERNELS) <= set(output.split())
+    assert ("architectures" if KERNELS else "fallback-only") in output
+
+
+def test_bench_writes_a_table_json_and_a_plot(capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    options = [
+        "--shape",
+        "32",
+        "64",
+        "96",
+        "--activation",
+        "swish",
+        "--bias",
+        "--peers",
+        "eager",
+        "--rounds",
+        "1",
+    ]
+    assert (
+        main(["bench", *options, "--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")])
+        == 0
+    )
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    times = result["microseconds"]
+    assert result["case"].items() >= {"m": 32, "k": 64, "n": 96, "activation": "silu", "bias": True}.items()
+    assert result["errors"]["ours"] < 4e-3
+    assert f"{times['eager'] / times['ours']:.3f}" in capsys.readouterr().out
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_bench_checks_the_planner(capsys):
+    assert main(["bench", "--planner", "--shape", "32", "512", "960", "--rounds", "1"]) == 0
+    assert re.search(r"planner's choice / best kernel \| \d\.\d+", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--activation", "mish"], "expected one of"),
+        (["--json", "no/such/folder/out.json"], "cannot write"),
+        (["--plot", "out.txt"], "cannot draw"),
+    ],
+)
+def test_bench_refuses_before_it_runs(capsys, options, message):
+    assert main(["bench", "--shape", "8", "8", "8", *options]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_random_shapes_follow_their_seed():
+    assert random_cases(20, 1) == random_cases(20, 1)
+    assert [case.m for case in random_cases(20, 1)] != [case.m for case in random_cases(20, 2)]

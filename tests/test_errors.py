@@ -1,0 +1,80 @@
+import pytest
+import torch
+from support import assert_accurate, layer
+
+from cutlass_glu import explain, fused_glu, glu
+
+LAYOUT_LIST = "gate_first, gate_last, interleaved"
+MERGED = {"v": None, "b": None, "c": None, "layout": "gate_first"}
+
+BAD_CALLS = {
+    "scalar x": (lambda t: {"x": t.x[0, 0]}, ValueError, r"x has shape \[\]; expected \[\.\.\., K\]"),
+    "wrong K": (lambda t: {"w": t.w[:, :8]}, ValueError, r"w has shape \[24, 8\]; expected \[N, 16\]"),
+    "w of rank 3": (lambda t: {"w": t.w[None]}, ValueError, r"w has shape \[1, 24, 16\]"),
+    "short v": (lambda t: {"v": t.v[:8]}, ValueError, r"v has shape \[8, 16\]; expected \[24, 16\]"),
+    "short b": (lambda t: {"b": t.b[:8]}, ValueError, r"b has shape \[8\]; expected \[24\]"),
+    "c of rank 2": (lambda t: {"c": t.c[None]}, ValueError, r"c has shape \[1, 24\]; expected \[24\]"),
+    "mixed halves": (
+        lambda t: {"v": t.v.half()},
+        TypeError,
+        "v has dtype torch.float16; expected torch.bfloat16",
+    ),
+    "float32 bias": (lambda t: {"b": t.b.float()}, TypeError, "b has dtype torch.float32; expected torch.bf"),
+    "integers": (lambda t: {"x": t.x.long()}, TypeError, "x has dtype torch.int64; expected one of"),
+    "other device": (lambda t: {"c": t.c.to("meta")}, ValueError, "c is on meta; expected"),
+    "no layout": (lambda t: MERGED | {"layout": None}, ValueError, f"layout is None.*{LAYOUT_LIST}"),
+    "unknown layout": (lambda t: MERGED | {"layout": "up"}, ValueError, f"layout is 'up'.*{LAYOUT_LIST}"),
+    "layout with v": (lambda t: {"layout": "gate_last"}, ValueError, f"though v is given.*{LAYOUT_LIST}"),
+    "odd merged rows": (lambda t: MERGED | {"w": t.w[:23]}, ValueError, "w has 23 rows; expected an even"),
+    "c when merged": (lambda t: MERGED | {"c": t.c}, ValueError, "c is given with a merged weight"),
+    "half a merged bias": (
+        lambda t: MERGED | {"b": t.b[:12]},
+        ValueError,
+        r"b has shape \[12\]; expected \[24\]",
+    ),
+    "activation": (
+        lambda t: {"activation": "mish"},
+        ValueError,
+        "'mish'; expected one of none.*fast_gelu.*silu",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "function", [glu, explain, torch.ops.cutlass_glu.forward], ids=["glu", "explain", "op"]
+)
+@pytest.mark.parametrize("case", BAD_CALLS)
+def test_bad_input_names_its_cause(device, function, case):
+    change, error, message = BAD_CALLS[case]
+    tensors = layer(200, 16, 24, device)
+    with pytest.raises(error, match=message):
+        function(**tensors._asdict() | change(tensors))
+    assert_accurate(tensors)
+
+
+def test_fused_glu_uses_its_own_names():
+    x, w, v, b, c = layer(4, 16, 24)
+    with pytest.raises(ValueError, match=r"^b has shape \[8\]"):
+        fused_glu(x, w, b[:8], v, c)
+    with pytest.raises(TypeError, match=r"^v has dtype"):
+        fused_glu(x, w, b, v.float(), c)
+
+
+def test_sparse_tensors_are_refused():
+    tensors = layer(4, 16, 24, dtype=torch.float32)
+    with pytest.raises(TypeError, match=r"w is torch\.sparse_coo; expected a dense tensor"):
+        glu(*tensors._replace(w=tensors.w.to_sparse()))
+
+
+@pytest.mark.gpu
+def test_a_weight_left_on_the_cpu(dual_gemm):
+    tensors = layer(4, 16, 24, "cuda")
+    with pytest.raises(ValueError, match="w is on cpu; expected cuda:0"):
+        glu(*tensors._replace(w=tensors.w.cpu()))
+
+
+@pytest.mark.gpu
+def test_out_of_memory_is_torchs_own_error(dual_gemm):
+    with pytest.raises(torch.OutOfMemoryError):
+        glu(*layer(2**20, 8, 2**20, "cuda"))
+    assert_accurate(layer(200, 16, 24, "cuda"))

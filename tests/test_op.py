@@ -1,0 +1,139 @@
+"""torch.ops.cutlass_glu.forward among torch's other machinery."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import ACTIVATIONS, LAYOUTS, layer
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from cutlass_glu import backend, explain, fused_glu, glu
+from cutlass_glu._reference import converted, eager, merged
+
+forward = torch.ops.cutlass_glu.forward
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_opcheck(device, layout):
+    arguments = (*merged(layer(9, 16, 24, device), layout), "gelu", layout)
+    assert set(torch.library.opcheck(forward.default, arguments).values()) == {"SUCCESS"}
+
+
+def test_meta_tensors():
+    y = glu(*merged(layer(9, 16, 24, "meta"), "gate_last"), layout="gate_last")
+    assert (y.shape, y.device.type, y.dtype) == ((9, 24), "meta", torch.bfloat16)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_compile_needs_one_graph_for_every_m(device, mode):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+
+    def model(x, w, v, b, c):
+        return glu(x, w, v, b, c) + fused_glu(x, w, b, v, c)
+
+    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
+    with mode():
+        for m in (17, 64, 300):
+            tensors = layer(m, 16, 24, device)
+            assert torch.equal(compiled(*tensors), model(*tensors))
+    assert counter.frame_count == 1
+
+
+def test_a_dispatch_mode_sees_one_op(device):
+    seen = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    tensors = layer(9, 16, 24, device)
+    with Recorder():
+        y = glu(*tensors)
+    assert seen == [forward.default]
+    assert torch.equal(y, glu(*tensors))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_autocast(device, dtype):
+    tensors = layer(9, 16, 24, device, torch.float32)
+    mixed = tensors._replace(x=tensors.x.to(dtype))
+    with torch.autocast(device, dtype):
+        y, route = forward(*mixed), explain(*mixed)
+    assert torch.equal(y, glu(*converted(tensors, dtype)))
+    assert route == explain(*converted(tensors, dtype))
+
+
+def test_autocast_leaves_float64_alone():
+    with torch.autocast("cpu"):
+        assert glu(*layer(9, 16, 24, dtype=torch.float64)).dtype == torch.float64
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gradients(activation, layout):
+    tensors = merged(layer(3, 4, 5, dtype=torch.float64), layout)
+    inputs = [None if tensor is None else tensor.requires_grad_() for tensor in tensors]
+    assert torch.autograd.gradcheck(
+        lambda *given: forward(*given, activation, layout), inputs, check_forward_ad=True
+    )
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["x", "w", "v", "b", "c"])
+def test_no_gradient_is_dropped(where, name):
+    tensors = layer(64, 32, 48, where)
+    wide = converted(tensors, torch.float64)
+    ours, exact = getattr(tensors, name).requires_grad_(), getattr(wide, name).requires_grad_()
+    dy = torch.randn(64, 48, device=where).bfloat16()
+    glu(*tensors).backward(dy)
+    eager(wide, "silu").backward(dy.double())
+    assert (ours.grad - exact.grad).norm() / exact.grad.norm() < 1e-2
+    with backend("dual_gemm"), pytest.raises(RuntimeError, match="gradients are needed"):
+        glu(*tensors)
+
+
+@pytest.mark.gpu
+def test_parameters_take_the_kernel_without_grad_mode(dual_gemm):
+    tensors = layer(9, 16, 24, "cuda")
+    expected = glu(*tensors)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="gradients are needed"):
+        glu(forward_ad.make_dual(tensors.x, torch.ones_like(tensors.x)), *tensors[1:])
+    tensors.w.requires_grad_()
+    with torch.no_grad():
+        assert torch.equal(glu(*tensors), expected)
+
+
+def test_empty_batches_give_zero_weight_gradients():
+    tensors = layer(0, 16, 24)
+    glu(*tensors._replace(w=tensors.w.requires_grad_())).sum().backward()
+    assert torch.equal(tensors.w.grad, torch.zeros_like(tensors.w))
+
+
+def test_recompute_keeps_no_output_sized_tensor(dual_gemm):
+    tensors = layer(9, 16, 24, dtype=torch.float32)
+    tensors.x.requires_grad_()
+
+    def run(recompute):
+        kept = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t)
+        with backend("auto"), hooks:
+            y = glu(*tensors, recompute=recompute)
+        return torch.autograd.grad(y.sum(), tensors.x)[0], (9, 24) in kept
+
+    (plain, plain_keeps), (recomputed, recomputed_keeps) = run(False), run(True)
+    assert torch.equal(plain, recomputed)
+    assert (plain_keeps, recomputed_keeps) == (True, False)
+
+
+def test_importing_leaves_cuda_and_the_folder_alone(tmp_path):
+    code = (
+        "import sys, torch, cutlass_glu\n"
+        "assert not torch.cuda.is_initialized() and 'cutlass_cppgen' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    assert list(tmp_path.iterdir()) == []
