@@ -72,7 +72,7 @@ def _check_shapes(tensors: Tensors) -> None:
 
 def autocast_dtype(tensor: Tensor, target: torch.dtype | None) -> torch.dtype:
     """The dtype of `tensor` under an autocast to `target`, which leaves float64 alone."""
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    eligible = tensor.dtype in DTYPES and tensor.dtype != torch.float64
     return target if target is not None and eligible else tensor.dtype
 
 

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+import torch
+
 from ._library import native
 
 BACKENDS = ("auto", "dual_gemm", "fallback")
@@ -52,6 +54,9 @@ def backend(name: str) -> AbstractContextManager[None]:
     `auto` takes the dual-GEMM kernel where it applies and wins, `dual_gemm` takes it or raises, and
     `fallback` takes torch's GEMMs.
     """
+    if torch.compiler.is_compiling():
+        # A trace would drop the setting. This makes torch.compile run the function eagerly, if it may.
+        raise RuntimeError("cutlass_glu.backend() cannot be compiled; put it around the compiled call")
     return _override(_checked(name, "backend"), PLANNER_CHOICE)
 
 

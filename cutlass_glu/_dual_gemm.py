@@ -28,7 +28,10 @@ def try_run(tensors: Tensors, activation: str, layout: str | None, only_if_faste
     gate, layout_index = _GATES.get(activation.lower()), _LAYOUTS.get(layout)
     if gate is None or layout_index is None or not tensors.x.is_cuda:
         return None
-    y: Tensor | None = _op(*tensors, gate, layout_index, overrides.kernel, only_if_faster)
+    try:
+        y: Tensor | None = _op(*tensors, gate, layout_index, overrides.kernel, only_if_faster)
+    except NotImplementedError:  # A sparse tensor, for one.
+        return None
     return y
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._arguments import Call
-from ._library import GATE_INDICES, native
+from ._library import GATE_INDICES, describe_gpu, native
 
 
 class _TensorOps:
@@ -37,17 +37,18 @@ def _branches(call: Call) -> tuple[Tensor, Tensor]:
 
 def run_plain(call: Call) -> Tensor:
     """Plain torch ops, which run anywhere and which autograd can follow."""
-    gate, value = _branches(call)
+    gate, value = (branch.view(call.output_shape) for branch in _branches(call))
     wide = torch.promote_types(gate.dtype, torch.float32)
     y: Tensor = call.activation.definition(gate.to(wide), _TensorOps()) * value
-    return y.to(gate.dtype).contiguous().view(call.output_shape)
+    return y.to(gate.dtype).contiguous()
 
 
 def _has_gate_kernel(call: Call) -> bool:
     x = call.tensors.x
-    if not x.is_cuda or torch.version.hip or call.activation.name not in GATE_INDICES:
+    if not x.is_cuda or call.activation.name not in GATE_INDICES:
         return False
-    return native.describe_device(x.device.index).capability >= native.MIN_CAPABILITY
+    gpu = describe_gpu(x.device.index)
+    return not isinstance(gpu, str) and gpu.capability >= native.MIN_CAPABILITY
 
 
 def run(call: Call) -> Tensor:

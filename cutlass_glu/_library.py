@@ -3,12 +3,13 @@
 import importlib
 import importlib.util
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
-__all__ = ["GATE_INDICES", "MISSING", "native"]
+__all__ = ["GATE_INDICES", "MISSING", "describe_gpu", "native"]
 
 _NAME = f"{__package__}._native"
 
@@ -34,3 +35,14 @@ else:
         warnings.warn(f"cutlass_glu has only its fallback, since {MISSING}", RuntimeWarning, stacklevel=1)
     else:
         GATE_INDICES = {name: index for index, name in enumerate(native.GATES)}
+
+
+@cache
+def describe_gpu(index: int) -> "native.Device | str":
+    """The GPU as the planner sees it, or why the library cannot use it."""
+    if MISSING or torch.version.hip:
+        return MISSING or "this is not an NVIDIA GPU"
+    try:
+        return native.describe_device(index)
+    except RuntimeError as error:  # The library's CUDA may need a newer driver than torch's does.
+        return f"the library ({native.BUILD}) cannot use this GPU: {error}"

@@ -57,11 +57,18 @@ def _fake(*arguments: Any) -> Tensor:
     return call.tensors.x.new_empty(call.output_shape)
 
 
+_forward_mode_used = False
+
+
 def needs_gradients(tensors: Tensors) -> bool:
+    # Looking for tangents costs more than all else here, so it waits for the first sign of forward mode. It
+    # then never stops: a compiled graph enters forward mode unseen, though not while it is being traced.
+    global _forward_mode_used
+    _forward_mode_used = _forward_mode_used or forward_ad._current_level >= 0
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
         return True
-    return forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors.given().values()
+    return _forward_mode_used and any(
+        forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors.given().values()
     )
 
 

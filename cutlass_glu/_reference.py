@@ -85,7 +85,9 @@ class Oracle:
 
     def error(self, y: Tensor) -> Error:
         difference = y.double() - self.exact
-        return Error((difference.norm() / self.exact.norm()).item(), difference.abs().max().item())
+        return Error(
+            difference.norm().item() / (self.exact.norm().item() or 1), difference.abs().max().item()
+        )
 
     def accepts(self, y: Tensor, backend: str) -> bool:
         """The kernel rounds once, so it may not trail eager at all. A norm would hide one bad tile."""

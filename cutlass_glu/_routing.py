@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._arguments import Call, autocast_dtype
 from ._backend import PLANNER_CHOICE, current_backend, overrides
-from ._library import GATE_INDICES, MISSING, native
+from ._library import GATE_INDICES, MISSING, describe_gpu, native
 
 GRADIENTS_NEEDED = "gradients are needed, and the dual GEMM has no backward"
 
@@ -38,7 +38,7 @@ def _extents(call: Call) -> tuple[int, int, int]:
 def _unmet_conditions(call: Call, dtype: torch.dtype) -> list[str]:
     x = call.tensors.x
     reasons = []
-    if not x.is_cuda or torch.version.hip:
+    if not x.is_cuda:
         reasons.append(f"the device is {x.device}, and the kernel needs an NVIDIA GPU")
     if dtype not in (torch.float16, torch.bfloat16):
         reasons.append(f"the dtype is {dtype}, and the kernel needs float16 or bfloat16")
@@ -118,4 +118,7 @@ def route(call: Call, needs_gradients: bool = False, autocast: torch.dtype | Non
         reasons.append(GRADIENTS_NEEDED)
     if reasons:
         return Explanation("fallback", reasons=tuple(reasons))
-    return route_on(call, dtype, native.describe_device(call.tensors.x.device.index), backend == "auto")
+    gpu = describe_gpu(call.tensors.x.device.index)
+    if isinstance(gpu, str):
+        return Explanation("fallback", reasons=(gpu,))
+    return route_on(call, dtype, gpu, backend == "auto")

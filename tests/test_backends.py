@@ -9,7 +9,7 @@ from support import layer, needs_library
 from cutlass_glu import backend, explain, glu
 from cutlass_glu._arguments import check
 from cutlass_glu._backend import current_backend
-from cutlass_glu._library import native
+from cutlass_glu._library import describe_gpu, native
 from cutlass_glu._routing import route_on
 
 
@@ -62,6 +62,11 @@ def route_for(capability, tensors, only_if_faster=True):
     """The route that `tensors` would take on a GPU like an H200 but for its compute capability."""
     device = native.Device(capability, 132, 228 * 1024, 60 * 2**20, 4.8e6)
     return route_on(check(tensors, "silu", None), torch.bfloat16, device, only_if_faster)
+
+
+@needs_library
+def test_a_gpu_that_the_library_cannot_reach_gives_a_reason():
+    assert "cannot use this GPU" in describe_gpu(200)
 
 
 @needs_library

@@ -60,8 +60,8 @@ def test_fused_glu_uses_its_own_names():
         fused_glu(x, w, b, v.float(), c)
 
 
-def test_sparse_tensors_are_refused():
-    tensors = layer(4, 16, 24, dtype=torch.float32)
+def test_sparse_tensors_are_refused(device):
+    tensors = layer(4, 16, 24, device)
     with pytest.raises(TypeError, match=r"w is torch\.sparse_coo; expected a dense tensor"):
         glu(*tensors._replace(w=tensors.w.to_sparse()))
 

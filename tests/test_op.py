@@ -54,7 +54,7 @@ def test_a_dispatch_mode_sees_one_op(device):
     tensors = layer(9, 16, 24, device)
     with Recorder():
         y = glu(*tensors)
-    assert seen == [forward.default]
+    assert [function for function in seen if not function.is_view] == [forward.default]
     assert torch.equal(y, glu(*tensors))
 
 
@@ -106,6 +106,32 @@ def test_parameters_take_the_kernel_without_grad_mode(dual_gemm):
     tensors.w.requires_grad_()
     with torch.no_grad():
         assert torch.equal(glu(*tensors), expected)
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_compiled_forward_mode_keeps_its_tangents(compiler, monkeypatch):
+    monkeypatch.setattr("cutlass_glu._op._forward_mode_used", False)
+    tensors = layer(4, 6, 6, dtype=torch.float64)
+
+    def tangent(x):
+        return torch.func.jvp(lambda x: glu(x, *tensors[1:]) + x, (x,), (x,))[1]
+
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(tangent, backend=compiler)(tensors.x), tangent(tensors.x))
+
+
+def test_a_backend_set_inside_compiled_code_holds():
+    def strict(*tensors):
+        with backend("dual_gemm"):
+            return glu(*tensors)
+
+    with pytest.raises(RuntimeError, match="the device is cpu"):
+        torch.compile(strict, backend="aot_eager")(*layer(4, 8, 8))
+
+
+def test_y_is_a_tensor_of_its_own(device):
+    y = glu(*layer(4, 8, 8, device))
+    assert y._base is None
 
 
 def test_empty_batches_give_zero_weight_gradients():

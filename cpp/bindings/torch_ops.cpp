@@ -79,6 +79,14 @@ std::optional<ForwardArgs> describe(const Tensor& x, const Tensor& w, const Opti
   return args;
 }
 
+const Device* try_describe(int index) {
+  try {
+    return &describe_device(index);
+  } catch (const Error&) {
+    return nullptr;  // The driver may be too old for this library and yet serve torch, and so the fallback.
+  }
+}
+
 OptionalTensor try_allocate(const Tensor& x, int64_t n) {
   std::vector<int64_t> shape(x.sizes().begin(), x.sizes().end());
   shape.back() = n;
@@ -96,11 +104,12 @@ OptionalTensor dual_gemm(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b,
   auto args = describe(x, w, v, b, c, static_cast<Layout>(layout));
   if (!args) return std::nullopt;
   const int index = x.get_device_index();
-  const Device& device = describe_device(index);
+  const Device* device = try_describe(index);
+  if (!device) return std::nullopt;
   const Extents extents{args->m, args->n, args->k};
   const auto plan =
-      kernel < 0 ? cached_plan(extents, index) : plan_with(kernels().at(kernel), extents, device);
-  if (!plan || (only_if_faster && plan->microseconds > fallback_microseconds(extents, device))) {
+      kernel < 0 ? cached_plan(extents, index) : plan_with(kernels().at(kernel), extents, *device);
+  if (!plan || (only_if_faster && plan->microseconds > fallback_microseconds(extents, *device))) {
     return std::nullopt;
   }
 

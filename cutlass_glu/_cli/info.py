@@ -8,7 +8,7 @@ import torch
 
 from .._backend import current_backend
 from .._codegen.activations import ACTIVATIONS
-from .._library import MISSING, native
+from .._library import MISSING, describe_gpu, native
 
 
 def version() -> str:
@@ -21,9 +21,9 @@ def version() -> str:
 def _describe_gpu(index: int) -> str:
     gpu = torch.cuda.get_device_properties(index)
     text = f"{gpu.name}, compute capability {gpu.major}.{gpu.minor}, {gpu.multi_processor_count} SMs"
-    if MISSING or torch.version.hip:
-        return f"{text}; fallback only"
-    device = native.describe_device(index)
+    device = describe_gpu(index)
+    if isinstance(device, str):
+        return f"{text}; fallback only, since {device}"
     usable = sum(
         native.plan(4096, 4096, 4096, device, kernel) is not None for kernel in range(len(native.KERNELS))
     )

@@ -25,12 +25,13 @@ void launch_op(const Problem& problem, const Plan& plan, Stream stream) {
   // The opt-in to more than 48 KB holds for one device only.
   static std::array<std::atomic<bool>, kMaxDevices> opted_in;
   std::atomic<bool>& done = opted_in.at(current_device_index());
-  if (!done.load(std::memory_order_acquire)) {
+  const auto opt_in = [&] {
     check_cuda(
         cudaFuncSetAttribute(dual_gemm_kernel<Op>, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
         "reserving shared memory");
     done.store(true, std::memory_order_release);
-  }
+  };
+  if (!done.load(std::memory_order_acquire)) opt_in();
 
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{dim3(plan.blocks), dim3(Op::kThreads), kSharedBytes, stream, attributes, 0};
@@ -44,8 +45,14 @@ void launch_op(const Problem& problem, const Plan& plan, Stream stream) {
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {size, 1, 1};
   }
-  check_cuda(cudaLaunchKernelEx(&config, dual_gemm_kernel<Op>, Op::make_params(problem, plan)),
-             plan.kernel->name);
+  const auto params = Op::make_params(problem, plan);
+  cudaError_t result = cudaLaunchKernelEx(&config, dual_gemm_kernel<Op>, params);
+  if (result == cudaErrorInvalidValue) {
+    // A new context, as after cudaDeviceReset(), has forgotten the opt-in.
+    opt_in();
+    result = cudaLaunchKernelEx(&config, dual_gemm_kernel<Op>, params);
+  }
+  check_cuda(result, plan.kernel->name);
 }
 
 }  // namespace cutlass_glu::detail
