@@ -63,6 +63,12 @@ def test_one_option_makes_that_an_error(tmp_path):
     assert "nvcc was not found" in build.stdout
 
 
+def test_a_broken_nvcc_is_not_taken_for_an_absent_one(tmp_path):
+    build = build_wheel(tmp_path, CUDACXX=shutil.which("false"))
+    assert build.returncode != 0
+    assert "FALLBACK-ONLY" not in build.stdout
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
 def test_an_architecture_without_kernels_is_refused(tmp_path):
     build = build_wheel(tmp_path, CUTLASS_GLU_ARCHITECTURES="7.5 9.0")
