@@ -21,7 +21,7 @@ double memory_time(double elements, const Device& device) {
 
 // Of one SM's mma.sync, relative to Hopper's. From datasheets, for a card in the middle of each family.
 double mma_sync_rate(const Device& device) {
-  return device.capability == 80 ? 0.7 : device.capability == 90 ? 1 : 0.45;
+  return device.capability == 80 ? 0.55 : device.capability == 90 ? 1 : 0.35;
 }
 
 // A plan in the units that cost time. A step is one K tile of one block's tile.
@@ -130,9 +130,10 @@ double multistage_time(const Plan& plan, const Work& work, const Device& device)
 
   const Kernel& kernel = *plan.kernel;
   const double outputs = kernel.tile_m * kernel.tile_n;
-  const double busy = kernel.tile_k * (kMultistagePerProduct * outputs / mma_sync_rate(device) +
+  const double busy = kernel.tile_k * (kMultistagePerProduct * outputs +
                                        kMultistagePerElement * (kernel.tile_m + 2 * kernel.tile_n));
-  const double step = overlapped(busy, kMultistageLatency / (kernel.stages - 1) / work.concurrent);
+  const double step =
+      overlapped(busy / mma_sync_rate(device), kMultistageLatency / (kernel.stages - 1) / work.concurrent);
   const double tile = work.steps * step + kMultistagePerOutput * outputs;
   return kMultistageLaunch + overlapped(work.rounds * tile, work.memory);
 }
@@ -174,7 +175,7 @@ double fallback_microseconds(const Extents& extents, const Device& device, bool 
   constexpr double kFallbackPerK = 2.92e-4;  // Each of two GEMMs ends in a ragged wave.
   constexpr double kGatePasses = 3.26;
   // Elsewhere cuBLAS has only mma.sync too. It is taken to be a tenth faster at it than our kernel.
-  constexpr double kMmaSyncPerProduct = 1.1e-6;
+  constexpr double kMmaSyncPerProduct = 8.9e-7;
 
   const double m = extents.m, n = extents.n, k = extents.k;
   const double per_product =

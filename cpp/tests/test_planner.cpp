@@ -73,6 +73,15 @@ void test_edges() {
   EXPECT(fallback_microseconds({4096, 1280, 320}, kB200) < 1);
 }
 
+// The fusion saves a pass over y, which outweighs cuBLAS's faster mainloop only where K is short.
+void test_choices_on_ampere() {
+  const auto kernel_wins = [](Extents extents) {
+    return best_plan(extents, kA100).value().microseconds < fallback_microseconds(extents, kA100);
+  };
+  EXPECT(kernel_wins({8192, 1280, 320}) && kernel_wins({1, 14336, 4096}));
+  EXPECT(!kernel_wins({8192, 28672, 8192}));
+}
+
 void test_choices_on_hopper() {
   const auto plan = [](Extents extents, const Device& device = kH200) {
     return best_plan(extents, device).value();
@@ -104,6 +113,7 @@ void test_choices_on_hopper() {
 int main() {
   test_random_problems();
   test_edges();
+  if (min_capability() == kA100.capability) test_choices_on_ampere();
   if (kernels().front().schedule == Schedule::kPingpong) test_choices_on_hopper();
   return failures > 0;
 }
