@@ -3,7 +3,7 @@ import re
 
 import pytest
 import torch
-from support import KERNELS
+from support import ACTIVATIONS, KERNELS
 
 from cutlass_glu._cli import demo, main, measure
 from cutlass_glu._cli.suites import random_cases
@@ -96,6 +96,24 @@ def test_bench_writes_a_table_json_and_a_plot(capsys, tmp_path):
     assert result["errors"]["ours"] < 4e-3
     assert f"{times['eager'] / times['ours']:.3f}" in capsys.readouterr().out
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_triton_peer_runs_and_is_right(activation, tmp_path):
+    pytest.importorskip("triton")
+    options = [
+        "--activation",
+        activation,
+        "--peers",
+        "cublas+gate",
+        "--rounds",
+        "1",
+        "--json",
+        str(tmp_path / "out"),
+    ]
+    assert main(["bench", "--shape", "33", "64", "1100", *options]) == 0
+    assert json.loads((tmp_path / "out").read_text())["results"][0]["errors"]["cublas+gate"] < 4e-3
 
 
 @pytest.mark.gpu

@@ -1,7 +1,5 @@
 """The element-wise half of the `cublas+gate` peer: what a user would write in Triton."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,7 +8,9 @@ _BLOCK = 1024
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _gate_kernel(branches: Any, y: Any, n: Any, activation: tl.constexpr, block: tl.constexpr) -> None:
+def _gate_kernel(
+    branches: tl.tensor, y: tl.tensor, n: tl.tensor, activation: tl.constexpr, block: tl.constexpr
+) -> None:
     blocks_per_row = tl.cdiv(n, block)
     row = (tl.program_id(0) // blocks_per_row).to(tl.int64)
     columns = tl.program_id(0) % blocks_per_row * block + tl.arange(0, block)
