@@ -30,12 +30,19 @@ def _checked(name: str, source: str) -> str:
     return name
 
 
+# os.environ takes a microsecond to miss a name, which is much of a small call. Its own table does not.
+_VARIABLES = os.environ._data  # type: ignore[attr-defined]
+_FLAG_KEY, _ONEFLOW_KEY = map(os.environ.encodekey, (_FLAG, _ONEFLOW_FLAG))
+
+
 def current_backend() -> str:
     if overrides.backend:
         return overrides.backend
-    if name := os.environ.get(_FLAG):
-        return _checked(name, _FLAG)
-    return "fallback" if os.environ.get(_ONEFLOW_FLAG, "").lower() in ("false", "0") else "auto"
+    if _VARIABLES.get(_FLAG_KEY):
+        return _checked(os.environ[_FLAG], _FLAG)
+    if _ONEFLOW_KEY in _VARIABLES and os.environ[_ONEFLOW_FLAG].lower() in ("false", "0"):
+        return "fallback"
+    return "auto"
 
 
 @contextmanager

@@ -22,6 +22,7 @@ _registrations.define(
 forward = torch.ops.cutlass_glu.forward.default
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_cuda_is_next: dict[int, bool] = {}  # By set of dispatch keys.
 
 
 def _bind(
@@ -79,12 +80,13 @@ def _autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
         if current_backend() == "dual_gemm":
             raise refusal(route(call, needs_gradients=True).reasons)
         return _fallback.run_plain(call)
-    below = keys & _BELOW_AUTOGRAD
+    # With no mode or subclass below, a second trip through the dispatcher would only cost time.
+    if (code := keys.raw_repr()) not in _cuda_is_next:
+        _cuda_is_next[code] = (keys & _BELOW_AUTOGRAD).highestPriorityTypeId() == DispatchKey.CUDA
+    if _cuda_is_next[code]:
+        return _run(tensors, activation, layout)
     with torch._C._AutoDispatchBelowAutograd():
-        # With no mode or subclass below, a second trip through the dispatcher would only cost time.
-        if below.highestPriorityTypeId() == DispatchKey.CUDA:
-            return _run(tensors, activation, layout)
-        y: Tensor = forward.redispatch(below, *arguments)
+        y: Tensor = forward.redispatch(keys & _BELOW_AUTOGRAD, *arguments)
         return y
 
 

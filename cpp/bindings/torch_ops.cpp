@@ -2,9 +2,9 @@
 // serves every torch from 2.10 on.
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
-#include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -87,14 +87,20 @@ const Device* try_describe(int index) {
   }
 }
 
-OptionalTensor try_allocate(const Tensor& x, int64_t n) {
-  std::vector<int64_t> shape(x.sizes().begin(), x.sizes().end());
+// By the shim's own entry, which is microseconds faster than new_empty's way through the dispatcher.
+OptionalTensor try_allocate(const Tensor& x, int64_t n, DataType dtype) {
+  std::vector<int64_t> shape(x.sizes().begin(), x.sizes().end()), strides(shape.size(), 1);
   shape.back() = n;
-  try {
-    return torch::stable::new_empty(x, shape);
-  } catch (const std::exception&) {
-    return std::nullopt;  // The stable ABI loses the error's type and text; Python gets them by trying again.
-  }
+  for (size_t dim = shape.size() - 1; dim > 0; --dim)
+    strides[dim - 1] = strides[dim] * std::max<int64_t>(shape[dim], 1);
+  const int32_t scalar =
+      dtype == DataType::kFloat16 ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
+  AtenTensorHandle y = nullptr;
+  const AOTITorchError error =
+      aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), scalar,
+                               aoti_torch_device_type_cuda(), x.get_device_index(), &y);
+  // The stable ABI loses the error's type and text; Python gets them by trying again.
+  return error ? std::nullopt : OptionalTensor(Tensor(y));
 }
 
 // Runs a call that needs no preparation, and declines any other by returning None: Python then finds out why.
@@ -114,7 +120,7 @@ OptionalTensor dual_gemm(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b,
   }
 
   const DeviceGuard guard(index);
-  OptionalTensor y = try_allocate(x, args->n);
+  OptionalTensor y = try_allocate(x, args->n, args->dtype);
   if (y) {
     args->y = y->data_ptr();
     args->activation = gates().at(gate).spellings[0];

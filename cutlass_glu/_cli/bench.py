@@ -91,7 +91,13 @@ def _check_request(arguments: argparse.Namespace, device: str) -> None:
 
 def _host_times(dtype: torch.dtype) -> dict[str, float]:
     layer = random_layer(8, 256, 512, bias=False, dtype=dtype, device="cuda")
-    return host_race({OURS: lambda _: glu(*layer), "eager": lambda _: eager(layer, "silu")})
+    return host_race(
+        {
+            OURS: lambda _: glu(*layer),
+            "op": lambda _: torch.ops.cutlass_glu.forward(*layer),
+            "eager": lambda _: eager(layer, "silu"),
+        }
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -119,7 +125,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{title}; microseconds a call\n\n{report.table(results, peak)}")
         if host and peak:
             print(f"\nBandwidth is a share of the measured peak, {peak / 1e6:.2f} TB/s.")
-            print(f"Host time a call: {host[OURS]:.1f} us; the four eager ops: {host['eager']:.1f} us.")
+            ours, op, theirs = host[OURS], host["op"], host["eager"]
+            print(f"Host microseconds a call: glu {ours:.1f}, the op {op:.1f}, four eager ops {theirs:.1f}.")
     if arguments.json:
         arguments.json.write_text(json.dumps(record, indent=1) + "\n")
     if arguments.plot:
