@@ -70,7 +70,8 @@ std::optional<Plan> plan_with(const Kernel& kernel, const Extents& extents, cons
       (persistent ? std::min(tiles, resident_clusters(kernel, device)) : tiles) * kernel.cluster.size();
   plan.group_m = group_height(plan, extents, tile_rows, device);
   // A few blocks that share weights read them together at first, and drift apart in later waves.
-  plan.streams_weights = tile_rows == 1 || (tile_rows <= 4 && tiles <= 2 * clusters_across(kernel, device));
+  const bool in_step = persistent && tile_rows <= 4 && tiles <= 2 * clusters_across(kernel, device);
+  plan.streams_weights = tile_rows == 1 || in_step;
   plan.microseconds = kernel_microseconds(plan, extents, device);
   return plan;
 }
