@@ -21,7 +21,7 @@ struct DecodeGemm {
   static constexpr int kStages = StageCount::value;
   static constexpr int kMaxSplit = 8;
 
-  static constexpr int kThreads = kWarpgroupThreads + 32;  // One consumer warpgroup and the producer's warp.
+  static constexpr int kThreads = kWarpgroupThreads + 32 * kInputCount;  // The consumers, then the producers.
   static constexpr int kBlocksPerSm = kTokens <= 32 ? 2 : 1;
   static constexpr int kSharedLimit = kSharedBytesPerBlock;
   static constexpr bool kStartsEarly = true;
@@ -75,13 +75,13 @@ struct DecodeGemm {
 
   CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
     const Work work(params);
-    const bool is_producer = cutlass::canonical_warp_idx_sync() == 4;
+    const int input = cutlass::canonical_warp_idx_sync() - 4;
+    const bool is_producer = input >= 0;
     if (threadIdx.x == 0) shared.barriers.init(4);
-    if (threadIdx.x == kWarpgroupThreads) prefetch_descriptors(params.inputs);
+    if (is_producer && cute::elect_one_sync()) prefetch_descriptors(params.inputs.each[input]);
     // DRAM can start on the first K tile while the previous kernel finishes.
     if (const int offset = threadIdx.x % kTileN; threadIdx.x < 2 * kTileN && offset < params.tile_n) {
-      prefetch_row(threadIdx.x < kTileN ? params.inputs.w : params.inputs.v, work.first_column + offset,
-                   work.k_begin);
+      prefetch_row(params.inputs.each[kW + threadIdx.x / kTileN], work.first_column + offset, work.k_begin);
     }
     __syncthreads();
 
@@ -96,7 +96,7 @@ struct DecodeGemm {
     }
 
     if (is_producer) {
-      if (cute::elect_one_sync()) produce(params, work, shared);
+      if (cute::elect_one_sync()) produce(params, work, shared, input);
       __syncwarp();
     } else {
       consume(work, shared);
@@ -112,19 +112,11 @@ struct DecodeGemm {
     if (work.split > 1) cute::cluster_sync();
   }
 
-  CUTLASS_DEVICE static void produce(const Params& params, const Work& work, SharedStorage& shared) {
-    const Inputs& inputs = params.inputs;
-    const Box x(inputs.x, work.first_token), w(inputs.w, work.first_column), v(inputs.v, work.first_column);
-    const int bytes = stage_bytes(inputs, work.first_token, params.tile_m, work.first_column);
-    auto state = Stages::producer_start();
-    CUTE_NO_UNROLL
-    for (int k_tile = work.k_begin; k_tile < work.k_end; ++k_tile, ++state) {
-      uint64_t* full = shared.barriers.acquire(state, bytes);
-      auto& weights = shared.stages.weights[state.index()];
-      w.load(k_tile, weights[0], full);
-      v.load(k_tile, weights[1], full);
-      x.load(k_tile, shared.stages.x[state.index()], full);
-    }
+  CUTLASS_DEVICE static void produce(const Params& params, const Work& work, SharedStorage& shared,
+                                     int input) {
+    const Share whole{input == kX ? params.tile_m : params.tile_n};
+    Producer(params.inputs, input, whole, shared.stages, shared.barriers)
+        .feed(input == kX ? work.first_token : work.first_column, work.k_begin, 1, work.k_end - work.k_begin);
   }
 
   CUTLASS_DEVICE static void consume(const Work& work, SharedStorage& shared) {

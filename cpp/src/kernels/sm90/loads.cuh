@@ -15,14 +15,9 @@ CUTLASS_DEVICE void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
-CUTLASS_DEVICE void prefetch_descriptors(const Inputs& inputs) {
-  const auto prefetch = [](const Input& input) {
-    cute::prefetch_tma_descriptor(&input.map);
-    if (input.has_edge) cute::prefetch_tma_descriptor(&input.edge_map);
-  };
-  prefetch(inputs.x);
-  prefetch(inputs.w);
-  prefetch(inputs.v);
+CUTLASS_DEVICE void prefetch_descriptors(const Input& input) {
+  cute::prefetch_tma_descriptor(&input.map);
+  if (input.has_edge) cute::prefetch_tma_descriptor(&input.edge_map);
 }
 
 // Brings one row of a K tile into L2. TMA's own prefetch would delay the loads that queue behind it.
@@ -37,39 +32,66 @@ CUTLASS_DEVICE int rows_inside(const Input& input, unsigned first, int count) {
   return first < input.rows ? min(input.rows - int(first), count) : 0;
 }
 
-// What arrives in each stage of a tile.
-CUTLASS_DEVICE int stage_bytes(const Inputs& inputs, unsigned row, int tile_m, unsigned column) {
-  const int rows = rows_inside(inputs.x, row, tile_m) + 2 * rows_inside(inputs.w, column, inputs.w.box_rows);
-  return rows * kTileK * kElementBytes;
-}
+// A block's part in loading one input's rows of a tile.
+struct Share {
+  int tile_rows;         // All of which arrive in this block.
+  int offset = 0;        // Of the box that this block loads, within the tile.
+  bool to_pair = false;  // Whether the box goes to both blocks of the cluster.
+  bool loads = true;     // Or leaves that to the other block.
+};
 
-// Some rows of an input, to be loaded one K tile at a time. Rows past the input's edge are left as they were.
-class Box {
+// One thread that feeds one input into the stages. Each input has its own, in its own warp: a load takes a
+// thread over 100 cycles to issue, and three in turn would hold up all but the largest tiles.
+template <class Stages>
+class Producer {
  public:
-  // With `to_pair`, each load goes to both blocks of the cluster.
-  CUTLASS_DEVICE Box(const Input& input, unsigned row, bool to_pair = false) : row_(row), to_pair_(to_pair) {
-    const int rows = rows_inside(input, row, input.box_rows);
-    map_ = rows == input.box_rows ? &input.map : &input.edge_map;
-    empty_ = rows == 0;
-    read_once_ = input.read_once;
-  }
+  CUTLASS_DEVICE Producer(const Inputs& inputs, int index, Share share, Stages& stages,
+                          typename Stages::Barriers& barriers)
+      : input_(inputs.each[index]),
+        share_(share),
+        barriers_(barriers),
+        target_(reinterpret_cast<char*>(index == kX ? stages.x[0][share.offset]
+                                                    : stages.weights[0][index - kW][0])),
+        stage_bytes_(index == kX ? sizeof stages.x[0] : sizeof stages.weights[0]) {}
 
-  CUTLASS_DEVICE void load(int k_tile, void* destination, uint64_t* barrier) const {
+  // Fills `count` stages, from K tile `k_tile` on in steps of `k_step`. Rows past the input's edge are left
+  // as they were.
+  CUTLASS_DEVICE void feed(unsigned tile_row, int k_tile, int k_step, int count) {
+    const int bytes = rows_inside(input_, tile_row, share_.tile_rows) * kTileK * kElementBytes;
+    const int row = tile_row + share_.offset;
+    const int rows = share_.loads ? rows_inside(input_, row, input_.box_rows) : 0;
+    const CUtensorMap* map = rows == input_.box_rows ? &input_.map : &input_.edge_map;
     // What is read once should not push the model's activations out of L2.
     using Hint = cute::TMA::CacheHintSm90;
-    const auto hint = static_cast<uint64_t>(read_once_ ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-    if (empty_) return;
-    if (to_pair_) {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map_, barrier, 0b11, hint, destination, k_tile * kTileK, row_);
-    } else {
-      cute::SM90_TMA_LOAD_2D::copy(map_, barrier, hint, destination, k_tile * kTileK, row_);
+    const auto hint = static_cast<uint64_t>(input_.read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+
+    CUTE_NO_UNROLL
+    for (; count > 0; --count, k_tile += k_step, ++state_) {
+      uint64_t* full = barriers_.acquire(state_, bytes);
+      char* target = target_ + state_.index() * stage_bytes_;
+      if (rows == 0) continue;
+      if (share_.to_pair) {
+        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, full, 0b11, hint, target, k_tile * kTileK, row);
+      } else {
+        cute::SM90_TMA_LOAD_2D::copy(map, full, hint, target, k_tile * kTileK, row);
+      }
+    }
+  }
+
+  // Returns once every stage has been released.
+  CUTLASS_DEVICE void drain() {
+    for (int stage = 0; stage < Stages::State::Stages; ++stage, ++state_) {
+      barriers_.empty[state_.index()].wait(state_.phase());
     }
   }
 
  private:
-  const CUtensorMap* map_;
-  int row_;
-  bool to_pair_, empty_, read_once_;
+  const Input& input_;
+  const Share share_;
+  typename Stages::Barriers& barriers_;
+  char* const target_;
+  const int stage_bytes_;
+  typename Stages::State state_{0, 1, 0};  // Every stage starts free, so the first lap must not wait.
 };
 
 }  // namespace cutlass_glu::detail::sm90

@@ -1,5 +1,5 @@
-// The Hopper dual GEMM: persistent and warp-specialised. One thread feeds two consumer warpgroups, which take
-// alternate tiles, so that one's epilogue hides behind the other's mainloop.
+// The Hopper dual GEMM: persistent and warp-specialised. Three threads feed two consumer warpgroups, which
+// take alternate tiles, so that one's epilogue hides behind the other's mainloop.
 //
 // The tiles of w and v are stacked as one B operand, so a single wgmma of twice the tile's width reads x once
 // and leaves the gate and the value of each output in the same thread.
@@ -90,9 +90,15 @@ struct PersistentGemm {
 
   CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
     const Place place(params);
-    if (threadIdx.x == 0) prefetch_descriptors(params.inputs);
-    if (threadIdx.x == 32) shared.barriers.init(4 * place.cluster_size);
-    if (threadIdx.x == 64 && params.stores_by_tma) cute::prefetch_tma_descriptor(&params.y_map);
+    const int warp = cutlass::canonical_warp_idx_sync();
+    if (warp <= kInputCount && cute::elect_one_sync()) {
+      if (warp < kInputCount) {
+        prefetch_descriptors(params.inputs.each[warp]);
+      } else {
+        shared.barriers.init(4 * place.cluster_size);
+        if (params.stores_by_tma) cute::prefetch_tma_descriptor(&params.y_map);
+      }
+    }
     if (threadIdx.x >= kWarpgroupThreads) prefetch_first_tile(params, place);
     if (place.cluster_size > 1) {
       cute::cluster_sync();
@@ -103,7 +109,7 @@ struct PersistentGemm {
     const int warpgroup = cutlass::canonical_warp_group_idx();
     if (warpgroup == 0) {
       cutlass::arch::warpgroup_reg_dealloc<40>();
-      if (cutlass::canonical_warp_idx_sync() == 0 && cute::elect_one_sync()) produce(params, place, shared);
+      if (warp < kInputCount && cute::elect_one_sync()) produce(params, place, shared, warp);
     } else {
       cutlass::arch::warpgroup_reg_alloc<232>();
       consume(params, place, shared, warpgroup - 1);
@@ -118,45 +124,35 @@ struct PersistentGemm {
     const Inputs& inputs = params.inputs;
     const int depth = min(inputs.k_tiles, 4);
     if (index.m < depth && offset < params.tile_n) {
-      prefetch_row(inputs.w, column + offset, index.m);
-      prefetch_row(inputs.v, column + offset, index.m);
+      prefetch_row(inputs.each[kW], column + offset, index.m);
+      prefetch_row(inputs.each[kV], column + offset, index.m);
     }
-    if (index.n < depth && offset < params.tile_m) prefetch_row(inputs.x, row + offset, index.n);
+    if (index.n < depth && offset < params.tile_m) prefetch_row(inputs.each[kX], row + offset, index.n);
   }
 
   // A cluster along M shares its weights: one block multicasts w and the other v. A cluster along N shares
   // x: each block multicasts half of its rows.
-  CUTLASS_DEVICE static void produce(const Params& params, const Place& place, SharedStorage& shared) {
-    const Inputs& inputs = params.inputs;
-    const bool shares_weights = params.cluster_m > 1, shares_x = params.cluster_n > 1;
-    const int x_row = place.rank_n * (params.tile_m / 2);
+  CUTLASS_DEVICE static Share share_of(const Params& params, const Place& place, int input) {
+    if (input == kX) return {params.tile_m, place.rank_n * (params.tile_m / 2), params.cluster_n > 1};
+    const bool shared = params.cluster_m > 1;
+    return {params.tile_n, 0, shared, !shared || place.rank_m == input - kW};
+  }
 
-    auto state = Stages::producer_start();
+  CUTLASS_DEVICE static void produce(const Params& params, const Place& place, SharedStorage& shared,
+                                     int input) {
+    Producer producer(params.inputs, input, share_of(params, place, input), shared.stages, shared.barriers);
+    const int k_tiles = params.inputs.k_tiles;
     for (int tile = place.first_tile; tile < params.order.count(); tile += params.clusters) {
       const TileIndex index = params.order[tile];
       const auto [row, column] = place.origin(params, index);
       // Every other wave walks K backwards, to begin with the part of x that is still in L2. The column alone
       // decides, so that a token's result does not depend on its place in the batch.
       const bool backwards = index.n * params.order.group_height() / params.clusters % 2;
-      const Box x(inputs.x, row + x_row, shares_x);
-      const Box w(inputs.w, column, shares_weights), v(inputs.v, column, shares_weights);
-      const int bytes = stage_bytes(inputs, row, params.tile_m, column);
       if (tile == place.first_tile) wait_for_previous_kernel();
-
-      CUTE_NO_UNROLL
-      for (int step = 0; step < inputs.k_tiles; ++step, ++state) {
-        const int k_tile = backwards ? inputs.k_tiles - 1 - step : step;
-        uint64_t* full = shared.barriers.acquire(state, bytes);
-        auto& weights = shared.stages.weights[state.index()];
-        x.load(k_tile, shared.stages.x[state.index()][x_row], full);
-        if (place.rank_m == 0) w.load(k_tile, weights[0], full);
-        if (place.rank_m == params.cluster_m - 1) v.load(k_tile, weights[1], full);
-      }
+      producer.feed(input == kX ? row : column, backwards ? k_tiles - 1 : 0, backwards ? -1 : 1, k_tiles);
     }
     // The other block's consumers still signal this block's barriers, so it must outlive them.
-    for (int stage = 0; stage < kStages; ++stage, ++state) {
-      shared.barriers.empty[state.index()].wait(state.phase());
-    }
+    producer.drain();
   }
 
   CUTLASS_DEVICE static void consume(const Params& params, const Place& place, SharedStorage& shared,

@@ -1,4 +1,4 @@
-// The ring of shared-memory stages between the TMA producer and the wgmma consumers.
+// The ring of shared-memory stages between the TMA producers and the wgmma consumers.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -26,11 +26,11 @@ struct Pipeline {
     cutlass::arch::ClusterTransactionBarrier full[kStages];
     cutlass::arch::ClusterBarrier empty[kStages];
 
-    // A stage is free again once `readers` warps have released it.
+    // A stage is full once each input has arrived, and free again once `readers` warps have released it.
     CUTLASS_DEVICE void init(int readers) {
       CUTE_UNROLL
       for (int stage = 0; stage < kStages; ++stage) {
-        full[stage].init(1);
+        full[stage].init(kInputCount);
         empty[stage].init(readers);
       }
       cutlass::arch::fence_barrier_init();
@@ -43,9 +43,6 @@ struct Pipeline {
       return reinterpret_cast<uint64_t*>(&full[state.index()]);
     }
   };
-
-  // Every stage starts free, so the producer's first lap must not wait.
-  CUTLASS_DEVICE static State producer_start() { return {0, 1, 0}; }
 
   CUTLASS_DEVICE auto x_tensor() { return view<kXRows>(&x[0][0][0]); }
   CUTLASS_DEVICE auto weight_tensor() { return view<2 * kWeightRows>(&weights[0][0][0][0]); }

@@ -69,9 +69,9 @@ Inputs make_inputs(const Problem& problem, const Plan& plan) {
     return Input{map(box_rows), edge ? map(edge) : CUtensorMap{}, operand, rows, box_rows, edge > 0,
                  read_once};
   };
-  return {input(problem.x, extents.m, plan.tile_m / plan.kernel->cluster.n, false),
-          input(problem.w, extents.n, plan.tile_n, plan.streams_weights),
-          input(problem.v, extents.n, plan.tile_n, plan.streams_weights),
+  return {{input(problem.x, extents.m, plan.tile_m / plan.kernel->cluster.n, false),
+           input(problem.w, extents.n, plan.tile_n, plan.streams_weights),
+           input(problem.v, extents.n, plan.tile_n, plan.streams_weights)},
           static_cast<int>(ceil_div<int64_t>(extents.k, kTileK))};
 }
 

@@ -19,8 +19,10 @@ struct Input {
   bool has_edge, read_once;
 };
 
+enum InputIndex { kX, kW, kV, kInputCount };
+
 struct Inputs {
-  Input x, w, v;
+  Input each[kInputCount];
   int k_tiles;
 };
 
