@@ -1,4 +1,4 @@
-// Times are in microseconds. The constants were fitted to an H200, over 300 random shapes on every
+// Times are in microseconds. The constants were fitted to an H200, over 400 random shapes on every
 // kernel, with near-ties settled by longer runs; `cutlass-glu bench --planner` shows how well they choose.
 #include "cost_model.h"
 
@@ -15,7 +15,7 @@ double overlapped(Times... times) {
 }
 
 double memory_time(double elements, const Device& device) {
-  constexpr double kMemoryEfficiency = 0.832;
+  constexpr double kMemoryEfficiency = 0.842;
   return elements * kElementBytes / (kMemoryEfficiency * device.memory_bytes_per_us);
 }
 
@@ -26,6 +26,7 @@ double mma_sync_rate(const Device& device) {
 
 // A plan in the units that cost time. A step is one K tile of one block's tile.
 struct Work {
+  double tile_rows;   // Of clusters.
   double tiles;       // Blocks' tiles.
   double rounds;      // Tiles on the busiest SM.
   double concurrent;  // How many of those it holds at once.
@@ -37,7 +38,7 @@ struct Work {
     const auto [m, n, k] = extents;
     const Kernel& kernel = *plan.kernel;
     const Cluster cluster = kernel.cluster;
-    const int64_t tile_rows = ceil_div<int64_t>(m, plan.tile_m * cluster.m);
+    tile_rows = ceil_div<int64_t>(m, plan.tile_m * cluster.m);
     const int64_t clusters = tile_rows * ceil_div<int64_t>(n, plan.tile_n * cluster.n);
     const int64_t across = clusters_across(kernel, device);
     tiles = clusters * cluster.size();
@@ -45,34 +46,46 @@ struct Work {
     concurrent = std::min<double>(rounds, resident_clusters(kernel, device) / across);
     steps = ceil_div<int64_t>(k, kernel.tile_k * cluster.k);
     rows = std::min<int64_t>(m, plan.tile_m) + 2 * plan.tile_n;
-    memory = memory_time(double(m) * k + 2.0 * n * k + double(m) * n / 2, device);
+
+    // DRAM gives its full rate only to all of the SMs, and blocks that share weights may each fetch them.
+    constexpr double kIdleSms = 0.178;
+    constexpr double kRefetch = 0.164;
+    const double idle = 1 - tiles / (rounds * device.sm_count);
+    const double weights = 2.0 * n * k * (1 + kIdleSms * idle + (tile_rows > 1 ? kRefetch : 0));
+    memory = memory_time(double(m) * k + weights + double(m) * n / 2, device);
   }
 };
 
 // At the power limit the clock falls, so work counts in total: an idle SM lends its share to the others.
-double power_time(const Plan& plan, const Work& work, double rows, const Device& device) {
-  constexpr double kPowerPerProduct = 9.5e-6;
-  constexpr double kPowerPerToken = 1.3e-4;  // A narrow wgmma reads x from shared memory more often.
-  constexpr double kPowerPerRow = 7.2e-4;
-  constexpr double kPowerPerOutput = 1.0e-4;
-  constexpr double kNarrowStore = 1.0e-5;  // For each halving of a store's alignment below 64 bytes.
+double power_time(const Plan& plan, const Work& work, const Device& device) {
+  constexpr double kPowerPerProduct = 2.65e-5;
+  constexpr double kPowerPerRow = 1.0e-4;
+  constexpr double kMulticastSaving = 0.45;
+  constexpr double kPowerPerOutput = 7.1e-5;
+  constexpr double kNarrowStore = 1.1e-5;  // For each halving of a store's alignment below 64 bytes.
+  // Past this ratio of loads to products, L2 no longer keeps up, the less so the more of x each wave reads
+  // again.
+  constexpr double kRowsPerOutput = 0.03;
+  constexpr double kExcessPerTileRow = 0.1;
+  constexpr double kPerExcessRow = 8.0e-4;
 
-  const double outputs = plan.kernel->tile_m * plan.kernel->tile_n;
-  const double stores = (kPowerPerOutput + kNarrowStore * (plan.tile_n % 16   ? 2
-                                                           : plan.tile_n % 32 ? 1
-                                                                              : 0)) *
-                        outputs;
-  const double tile =
-      work.steps * (kPowerPerProduct * outputs + kPowerPerToken * plan.kernel->tile_m + kPowerPerRow * rows) +
-      stores;
-  return work.tiles / device.sm_count * tile;
+  const Kernel& kernel = *plan.kernel;
+  const double outputs = kernel.tile_m * kernel.tile_n;
+  const double rows = work.rows - (kernel.cluster.n > 1 ? kMulticastSaving * plan.tile_m : 0);
+  const double reread = work.rounds > 1 ? std::min(work.tile_rows, 16.0) : 0;
+  const double excess =
+      std::max(0.0, work.rows - kRowsPerOutput * outputs) * (1 + kExcessPerTileRow * reread);
+  const double step = kPowerPerProduct * outputs + kPowerPerRow * rows + kPerExcessRow * excess;
+  const int halvings = (plan.tile_n % 32 != 0) + (plan.tile_n % 16 != 0);
+  const double stores = (kPowerPerOutput + kNarrowStore * halvings) * outputs;
+  return work.tiles / device.sm_count * (work.steps * step + stores);
 }
 
 // Back to back, a kernel's prologue overlaps the kernel before it, as far as the GPU has room for both.
 double launch_time(const Plan& plan, const Device& device) {
-  constexpr double kLaunch = 2.02;
-  constexpr double kPerWave = 0.18;
-  constexpr double kCrowdedCluster = 0.25;  // A cluster waits until neighbouring SMs are all free.
+  constexpr double kLaunch = 1.71;
+  constexpr double kPerWave = 0.351;
+  constexpr double kCrowdedCluster = 0.136;  // A cluster waits until neighbouring SMs are all free.
 
   const int size = plan.kernel->cluster.size();
   const double fill = std::min(1.0, double(plan.blocks) / size / resident_clusters(*plan.kernel, device));
@@ -81,44 +94,38 @@ double launch_time(const Plan& plan, const Device& device) {
 }
 
 double pingpong_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kPerProduct = 3.64e-5;  // For each output of the tile, in a step.
-  constexpr double kShortestStep = 0.188;
-  constexpr double kThirdLoad = 0.036;
-  constexpr double kMulticastSaving = 0.08;
-  constexpr double kClusterPerTile = 0.04;
-  constexpr double kPerOutput = 5.50e-5;
+  constexpr double kPerProduct = 3.48e-5;  // For each output of the tile, in a step.
+  constexpr double kShortestStep = 0.1;
+  constexpr double kClusterPerTile = 0.0185;
+  constexpr double kPerOutput = 9.43e-5;
 
   const Kernel& kernel = *plan.kernel;
   const double outputs = kernel.tile_m * kernel.tile_n;
-  // Sharing weights leaves a block two loads to issue; L2 merges the neighbours' reads of them anyway.
-  const double issue = kShortestStep + (kernel.cluster.m > 1 ? 0 : kThirdLoad);
-  const double rows = work.rows - (kernel.cluster.n > 1 ? kMulticastSaving * plan.tile_m : 0);
-  const double tile = work.steps * overlapped(kPerProduct * outputs, issue) +
+  const double tile = work.steps * overlapped(kPerProduct * outputs, kShortestStep) +
                       (kernel.cluster.size() > 1 ? kClusterPerTile : 0);
   const double last_epilogue = kPerOutput * outputs;
   return launch_time(plan, device) + last_epilogue +
-         overlapped(work.rounds * tile, power_time(plan, work, rows, device), work.memory);
+         overlapped(work.rounds * tile, power_time(plan, work, device), work.memory);
 }
 
 double decode_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kDecodeLatency = 1.02;
-  constexpr double kDecodePerToken = 2.25e-3;
-  constexpr double kDecodePerRow = 8.63e-4;
-  constexpr double kRestart = 0.926;  // A new block starts with an empty pipeline.
-  constexpr double kFinishPerToken = 6.35e-3;
-  constexpr double kStagePerToken = 3.06e-3;
-  constexpr double kSplitCost = 0.64;
-  constexpr double kSplitPerToken = 0.0142;
+  constexpr double kDecodeLatency = 1.01;
+  constexpr double kDecodePerToken = 2.01e-3;
+  constexpr double kRestart = 2.0;  // A new block starts with an empty pipeline.
+  constexpr double kFinishPerToken = 7.2e-3;
+  constexpr double kStagePerToken = 3.19e-3;
+  constexpr double kSplitCost = 0.765;
+  constexpr double kSplitPerToken = 6.37e-3;
 
   const Kernel& kernel = *plan.kernel;
   const int split = kernel.cluster.k;
-  const double step = overlapped(kDecodeLatency / kernel.stages / work.concurrent,
-                                 kDecodePerToken * kernel.tile_m, kDecodePerRow * work.rows);
+  const double step =
+      overlapped(kDecodeLatency / kernel.stages / work.concurrent, kDecodePerToken * kernel.tile_m);
   const double exchange = split > 1 ? kSplitCost + kSplitPerToken * plan.tile_m : 0;
   const double finish = kStagePerToken * kernel.tile_m + kFinishPerToken * plan.tile_m / split + exchange;
   const double waves = std::ceil(work.rounds / work.concurrent);
   return launch_time(plan, device) + waves * finish + (waves - 1) * kRestart +
-         overlapped(work.rounds * work.steps * step, power_time(plan, work, work.rows, device), work.memory);
+         overlapped(work.rounds * work.steps * step, power_time(plan, work, device), work.memory);
 }
 
 double multistage_time(const Plan& plan, const Work& work, const Device& device) {
@@ -170,10 +177,10 @@ double fallback_microseconds(const Extents& extents, const Device& device, bool 
   // On data-centre Blackwell cuBLAS has tensor-core instructions that no kernel here can match.
   if (device.capability >= 100 && device.capability < 120) return 0;
 
-  constexpr double kFallbackLaunches = 7.04;
-  constexpr double kFallbackPerProduct = 6.55e-7;
-  constexpr double kFallbackPerK = 2.92e-4;  // Each of two GEMMs ends in a ragged wave.
-  constexpr double kGatePasses = 3.26;
+  constexpr double kFallbackLaunches = 6.8;
+  constexpr double kFallbackPerProduct = 5.9e-7;
+  constexpr double kFallbackPerK = 7.8e-4;  // Each of two GEMMs ends in a ragged wave.
+  constexpr double kGatePasses = 3.8;
   // Elsewhere cuBLAS has only mma.sync too. It is taken to be a tenth faster at it than our kernel.
   constexpr double kMmaSyncPerProduct = 8.9e-7;
 

@@ -46,10 +46,10 @@ class Tile:
 TILES = [
     # The largest tiles that the registers hold move the fewest bytes, which wins at the power limit.
     Tile(Schedule.PINGPONG, 128, 96, 64, 5, ALONE + SHARED_X),
-    Tile(Schedule.PINGPONG, 192, 64, 64, 5, ALONE + SHARED_X),
+    Tile(Schedule.PINGPONG, 192, 64, 64, 5),
     # Several widths, so that one of them fills the last wave.
     Tile(Schedule.PINGPONG, 128, 88, 64, 5),
-    Tile(Schedule.PINGPONG, 128, 80, 64, 5),
+    Tile(Schedule.PINGPONG, 128, 80, 64, 5, ALONE + SHARED_X),
     Tile(Schedule.PINGPONG, 128, 64, 64, 6),
     Tile(Schedule.PINGPONG, 128, 56, 64, 7),
     Tile(Schedule.PINGPONG, 128, 48, 64, 7, ALONE + SHARED_WEIGHTS),
