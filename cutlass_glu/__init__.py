@@ -6,6 +6,6 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ._backend import backend
-from ._functional import explain, fused_glu, glu
+from ._functional import explain, fused_glu, gated_mlp, glu
 
-__all__ = ["backend", "explain", "fused_glu", "glu"]
+__all__ = ["backend", "explain", "fused_glu", "gated_mlp", "glu"]

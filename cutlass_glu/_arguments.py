@@ -1,6 +1,6 @@
 """Checks a call's arguments, and names the first that is unfit."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,17 +23,31 @@ class Tensors(NamedTuple):
         return {name: tensor for name, tensor in zip(self._fields, self, strict=True) if tensor is not None}
 
 
+class Down(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
 class Call(NamedTuple):
     """Arguments that have passed `check`."""
 
     tensors: Tensors
     activation: Activation
     layout: str | None
+    down: Down | None = None
+
+    @property
+    def n(self) -> int:
+        rows = self.tensors.w.shape[0]
+        return rows // 2 if self.layout else rows
+
+    @property
+    def y_shape(self) -> tuple[int, ...]:
+        return (*self.tensors.x.shape[:-1], self.n)
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        rows = self.tensors.w.shape[0]
-        return (*self.tensors.x.shape[:-1], rows // 2 if self.layout else rows)
+        return (*self.tensors.x.shape[:-1], self.n if self.down is None else self.down.weight.shape[0])
 
 
 def find_activation(name: str) -> Activation:
@@ -72,24 +86,44 @@ def _check_shapes(tensors: Tensors) -> None:
 
 def autocast_dtype(tensor: Tensor, target: torch.dtype | None) -> torch.dtype:
     """The dtype of `tensor` under an autocast to `target`, which leaves float64 alone."""
-    eligible = tensor.dtype in DTYPES and tensor.dtype != torch.float64
-    return target if target is not None and eligible else tensor.dtype
+    dtype = tensor.dtype
+    return target if target is not None and dtype in DTYPES and dtype != torch.float64 else dtype
 
 
-def check(tensors: Tensors, activation: str, layout: str | None, autocast: torch.dtype | None = None) -> Call:
-    """With `autocast`, dtypes are judged as they will be after the cast."""
-    x = tensors.x
-    for name, tensor in tensors.given().items():
+def _check_kinds(named: dict[str, Tensor], x: Tensor, autocast: torch.dtype | None) -> None:
+    device, dtype = x.device, autocast_dtype(x, autocast)
+    for name, tensor in named.items():
         if tensor.is_nested or tensor.layout != torch.strided:
             raise TypeError(
                 f"{name} is {'nested' if tensor.is_nested else tensor.layout}; expected a dense tensor"
             )
-        if tensor.device != x.device:
-            raise ValueError(f"{name} is on {tensor.device}; expected {x.device}, where x is")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}; expected {device}, where x is")
         if tensor.dtype not in DTYPES:
             raise TypeError(f"{name} has dtype {tensor.dtype}; expected one of {', '.join(map(str, DTYPES))}")
-        if autocast_dtype(tensor, autocast) != autocast_dtype(x, autocast):
+        if autocast_dtype(tensor, autocast) != dtype:
             raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, the dtype of x")
+
+
+def check(tensors: Tensors, activation: str, layout: str | None, autocast: torch.dtype | None = None) -> Call:
+    """With `autocast`, dtypes are judged as they will be after the cast."""
+    _check_kinds(tensors.given(), tensors.x, autocast)
     _check_layout(tensors, layout)
     _check_shapes(tensors)
     return Call(tensors, find_activation(activation), layout)
+
+
+def check_layer(*arguments: Any) -> Call:
+    """Takes x, w, v, b, c, down, down_bias, activation and layout."""
+    *tensors, down, bias, activation, layout = arguments
+    call = check(Tensors(*tensors), activation, layout)
+    if down is None:
+        return call
+    _check_kinds({"down": down} if bias is None else {"down": down, "down_bias": bias}, call.tensors.x, None)
+    if down.dim() != 2 or down.shape[1] != call.n:
+        raise ValueError(f"down has shape {list(down.shape)}; expected [out_features, {call.n}], to match w")
+    if bias is not None and bias.shape != down.shape[:1]:
+        raise ValueError(
+            f"down_bias has shape {list(bias.shape)}; expected {list(down.shape[:1])}, to match down"
+        )
+    return Call(call.tensors, call.activation, layout, Down(down, bias))

@@ -45,6 +45,14 @@ def current_backend() -> str:
     return "auto"
 
 
+def backend_to_record() -> str | None:
+    """For an op whose backward depends on the backend, since that may run later and on another thread.
+
+    torch.compile guards on the override but not on the environment, so there None leaves that to run time.
+    """
+    return overrides.backend if torch.compiler.is_compiling() else current_backend()
+
+
 @contextmanager
 def _override(name: str, kernel: int) -> Iterator[None]:
     previous = overrides.backend, overrides.kernel
@@ -68,5 +76,5 @@ def backend(name: str) -> AbstractContextManager[None]:
 
 
 def forced_kernel(name: str) -> AbstractContextManager[None]:
-    """`dual_gemm` with the named kernel in place of the planner's choice, for tests and benchmarks."""
+    """`dual_gemm` with the named kernel in place of the planner's choice for its pass. For tests."""
     return _override("dual_gemm", native.KERNELS.index(name))

@@ -1,20 +1,26 @@
-"""Calls the dual-GEMM kernel."""
+"""Calls the GEMM kernels."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ._arguments import LAYOUTS, SPELLINGS, Call, Tensors
 from ._backend import overrides
-from ._library import GATE_INDICES, MISSING, native
+from ._codegen.activations import Activation
+from ._codegen.tiles import Pass
+from ._library import GATE_INDICES, MISSING
+from ._padding import aligned_copy
+from ._routing import is_loadable, refusal, route
 
 _GATES = {text: GATE_INDICES[known.name] for text, known in SPELLINGS.items() if known.name in GATE_INDICES}
 _LAYOUTS = {layout: index for index, layout in enumerate((None, *LAYOUTS))}
 
 if not MISSING:
-    _op = torch.ops.cutlass_glu._dual_gemm.default
+    _op, _pass_op = torch.ops.cutlass_glu._dual_gemm.default, torch.ops.cutlass_glu._gemm_pass.default
     # Gradients are dealt with further up.
     _registrations = torch.library.Library("cutlass_glu", "IMPL")
-    for _name in ("_dual_gemm", "_gate_pass"):
+    for _name in ("_dual_gemm", "_gemm_pass", "_gate_pass", "_gate_backward"):
         _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")
     if torch.version.hip:
         _GATES.clear()  # AMD's GPUs also call themselves cuda.
@@ -35,19 +41,69 @@ def try_run(tensors: Tensors, activation: str, layout: str | None, only_if_faste
     return y
 
 
-def _with_aligned_rows(tensor: Tensor) -> Tensor:
-    *leading, k = tensor.shape
-    # The kernel never reads the padding: it loads zeros past K.
-    return tensor.new_empty(*leading, k + -k % native.ROW_ALIGNMENT)[..., :k].copy_(tensor)
+def _try_pass(
+    purpose: Pass,
+    tensors: Sequence[Tensor | None],
+    activation: Activation,
+    layout: str | None,
+    only_if_faster: bool,
+) -> bool:
+    if activation.name not in _GATES or tensors[0] is None or not tensors[0].is_cuda:
+        return False
+    options = int(purpose), _GATES[activation.name], _LAYOUTS[layout], overrides.kernel, only_if_faster
+    return bool(_pass_op(*tensors, *options))
 
 
-def run(call: Call, copies: tuple[str, ...]) -> Tensor:
-    """Runs a call that was routed here."""
-    given = call.tensors.given()
-    tensors = call.tensors._replace(**{name: _with_aligned_rows(given[name]) for name in copies})
-    y = try_run(tensors, call.activation.name, call.layout, only_if_faster=False)
-    if y is None:
-        # Only allocating y can have failed. From here, that raises torch's own error.
-        tensors.x.new_empty(call.output_shape)
-        raise RuntimeError(f"y, of shape {list(call.output_shape)}, could not be allocated")
-    return y
+def _loadable(tensor: Tensor) -> Tensor:
+    return tensor if is_loadable(tensor) else aligned_copy(tensor)
+
+
+def prepare(call: Call, backend: str, purpose: Pass = Pass.FORWARD) -> Tensors | None:
+    """For a call that was declined: its tensors as the kernel can read them, or None for the fallback."""
+    explanation = route(call, backend, purpose)
+    if explanation.backend == "dual_gemm":
+        given = call.tensors.given()
+        return call.tensors._replace(**{name: aligned_copy(given[name]) for name in explanation.copies})
+    if backend == "dual_gemm":
+        raise refusal(explanation.reasons)
+    return None
+
+
+def run_pass(
+    call: Call, backend: str, purpose: Pass, writes: Sequence[Tensor | None], dy: Tensor | None = None
+) -> bool:
+    """Runs a dual GEMM that fills `writes`, unless the call is one for the fallback."""
+    if backend == "fallback":
+        return False
+    if _try_pass(
+        purpose, (*call.tensors, dy, None, *writes), call.activation, call.layout, backend == "auto"
+    ):
+        return True
+    tensors = prepare(call, backend, purpose)
+    if tensors is None:
+        return False
+    arguments = (*tensors, None if dy is None else _loadable(dy), None, *writes)
+    if not _try_pass(purpose, arguments, call.activation, call.layout, only_if_faster=False):
+        raise refusal(("the library declined a call that was routed to it",))
+    return True
+
+
+def run_down(
+    activation: Activation,
+    backend: str,
+    dout: Tensor,
+    down: Tensor,
+    branches: Sequence[Tensor],
+    writes: Sequence[Tensor | None],
+) -> bool:
+    """Runs `dout @ down` with the gate's backward as its epilogue, unless that is slower or has no kernel."""
+
+    def attempt(dout: Tensor, down: Tensor, *branches: Tensor) -> bool:
+        arguments = (dout, down, None, None, None, *branches, *writes)
+        return _try_pass(Pass.DOWN, arguments, activation, None, only_if_faster=backend == "auto")
+
+    if backend == "fallback":
+        return False
+    return attempt(dout, down, *branches) or (
+        backend == "dual_gemm" and attempt(*map(_loadable, (dout, down, *branches)))
+    )

@@ -1,60 +1,74 @@
-"""The fallback: torch's GEMMs, then the gate."""
+"""The fallback: torch's GEMMs, then one gate kernel, or plain torch ops where there is none."""
 
-import math
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from . import _plain
 from ._arguments import Call
+from ._codegen.activations import Activation
+from ._layouts import as_split
 from ._library import GATE_INDICES, describe_gpu, native
+from ._padding import as_rows
 
 
-class _TensorOps:
-    relu = staticmethod(torch.relu)
-    tanh = staticmethod(torch.tanh)
-    sigmoid = staticmethod(torch.sigmoid)
-
-    def saturated(self, x: Tensor, limit: float) -> Tensor:
-        return x.clamp(max=limit)
-
-    def normal_cdf(self, x: Tensor) -> Tensor:
-        return 0.5 * torch.erfc(x * -math.sqrt(0.5))
-
-
-def _branches(call: Call) -> tuple[Tensor, Tensor]:
-    """The gate and the value, as matrices."""
-    x, w, v, b, c = call.tensors
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    if v is not None:
-        return F.linear(rows, w, b), F.linear(rows, v, c)
-    merged, n = F.linear(rows, w, b), call.output_shape[-1]
-    if call.layout == "interleaved":
-        return merged[:, 0::2], merged[:, 1::2]
-    first, last = merged.split([n, n], dim=1)
-    return (first, last) if call.layout == "gate_first" else (last, first)
-
-
-def run_plain(call: Call) -> Tensor:
-    """Plain torch ops, which run anywhere and which autograd can follow."""
-    gate, value = (branch.view(call.output_shape) for branch in _branches(call))
-    wide = torch.promote_types(gate.dtype, torch.float32)
-    y: Tensor = call.activation.definition(gate.to(wide), _TensorOps()) * value
-    return y.to(gate.dtype).contiguous()
-
-
-def _has_gate_kernel(call: Call) -> bool:
-    x = call.tensors.x
-    if not x.is_cuda or call.activation.name not in GATE_INDICES:
+def _has_gate_kernel(activation: Activation, tensor: Tensor) -> bool:
+    if not tensor.is_cuda or activation.name not in GATE_INDICES:
         return False
-    gpu = describe_gpu(x.device.index)
+    gpu = describe_gpu(tensor.device.index)
     return not isinstance(gpu, str) and gpu.capability >= native.MIN_CAPABILITY
 
 
+def linear_into(out: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if bias is None:
+        torch.mm(rows, weight.T, out=out)
+    else:
+        torch.addmm(bias, rows, weight.T, out=out)
+
+
+def store_branches(call: Call, gate: Tensor, value: Tensor) -> None:
+    x, w, v, b, c = as_split(call.tensors, call.layout)
+    assert v is not None
+    rows = as_rows(x)
+    linear_into(gate, rows, w, b)
+    linear_into(value, rows, v, c)
+
+
+def apply_gate(activation: Activation, gate: Tensor, value: Tensor, y: Tensor) -> None:
+    if _has_gate_kernel(activation, gate):
+        torch.ops.cutlass_glu._gate_pass.default(gate, value, y, GATE_INDICES[activation.name])
+    else:
+        y.copy_(_plain.apply_gate(activation, gate, value))
+
+
+def gate_backward(
+    activation: Activation,
+    gate: Tensor,
+    value: Tensor,
+    dy: Tensor,
+    writes: Sequence[Tensor | None],
+    sums: Sequence[Tensor | None],
+) -> None:
+    """Fills those of (d_gate, d_value, y) and (db, dc) that are given. y may be dy."""
+    if _has_gate_kernel(activation, gate):
+        torch.ops.cutlass_glu._gate_backward.default(
+            gate, value, dy, *writes, *sums, GATE_INDICES[activation.name]
+        )
+        return
+    results = _plain.differentiate(activation, gate, value, dy)
+    for target, result in zip(writes, results, strict=True):
+        if target is not None:
+            target.copy_(result)
+    for target, result in zip(sums, results, strict=False):
+        if target is not None:
+            target.copy_(result.sum(0))
+
+
 def run(call: Call) -> Tensor:
-    if not _has_gate_kernel(call):
-        return run_plain(call)
-    gate, value = _branches(call)
-    y = gate.new_empty(call.output_shape)
-    torch.ops.cutlass_glu._gate_pass(gate, value, y.view(gate.shape), GATE_INDICES[call.activation.name])
+    if not _has_gate_kernel(call.activation, call.tensors.x):
+        return _plain.run(call)
+    gate, value = _plain.branches(call.tensors, call.layout)
+    y = gate.new_empty(call.y_shape)
+    apply_gate(call.activation, gate, value, y.view(gate.shape))
     return y

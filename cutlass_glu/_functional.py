@@ -1,21 +1,14 @@
 """The public functions."""
 
-from functools import partial
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ._arguments import Tensors, check
-from ._backend import backend, current_backend
-from ._op import forward, needs_gradients
+from ._autograd import needs_gradients, why_plain
+from ._backend import backend_to_record, current_backend
+from ._codegen.tiles import Pass
+from ._op import forward, layer
 from ._routing import Explanation, route
-
-
-def _forward_under(name: str, *arguments: Any) -> Any:
-    with backend(name):
-        return forward(*arguments)
 
 
 def glu(
@@ -37,16 +30,37 @@ def glu(
             `gate_first`, `gate_last` or `interleaved`.
         recompute: Keep only the inputs for the backward, which then computes the two branches again.
     """
-    y: Tensor
-    if recompute and torch.is_grad_enabled():
-        # The backward may run on another thread, where this thread's backend would not hold.
-        function = forward if torch.compiler.is_compiling() else partial(_forward_under, current_backend())
-        y = checkpoint(
-            function, x, w, v, b, c, activation, layout, use_reentrant=False, preserve_rng_state=False
-        )
-    else:
-        y = forward(x, w, v, b, c, activation, layout)
+    y: Tensor = (
+        layer(x, w, v, b, c, None, None, activation, layout, True, backend_to_record())
+        if recompute and torch.is_grad_enabled()
+        else forward(x, w, v, b, c, activation, layout)
+    )
     return y
+
+
+def gated_mlp(
+    x: Tensor,
+    w: Tensor,
+    v: Tensor | None,
+    down: Tensor,
+    b: Tensor | None = None,
+    c: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    *,
+    activation: str = "silu",
+    layout: str | None = None,
+    recompute: bool = False,
+) -> Tensor:
+    """`F.linear(glu(x, w, v, b, c), down, down_bias)`, with a faster backward for which y is not kept.
+
+    `down` is `[out_features, N]`, and `v` is None with a merged weight. The keywords are those of `glu`.
+    """
+    if down is None:
+        raise TypeError("down is None; expected a tensor of [out_features, N]")
+    out: Tensor = layer(
+        x, w, v, b, c, down, down_bias, activation, layout, bool(recompute), backend_to_record()
+    )
+    return out
 
 
 def fused_glu(
@@ -95,4 +109,7 @@ def explain(
     call that has reasons raises.
     """
     tensors, autocast = Tensors(x, w, v, b, c), _autocast_target(x)
-    return route(check(tensors, activation, layout, autocast), needs_gradients(tensors), autocast)
+    call = check(tensors, activation, layout, autocast)
+    if needs_gradients(tensors):
+        return route(call, current_backend(), Pass.SAVE, autocast, why_plain(tensors))
+    return route(call, current_backend(), Pass.FORWARD, autocast)

@@ -2,10 +2,10 @@ from collections.abc import Sequence
 
 BUILD: str
 MAX_EXTENT: int
-ROW_ALIGNMENT: int
 MIN_CAPABILITY: int
 GATES: list[str]
 KERNELS: list[str]
+KERNEL_PASSES: list[int]
 
 class Device:
     capability: int
@@ -23,7 +23,9 @@ class Plan:
     microseconds: float
 
 def describe_device(index: int, /) -> Device: ...
-def plan(m: int, n: int, k: int, device: Device, kernel: int, /) -> Plan | None: ...
-def fallback_microseconds(m: int, n: int, k: int, device: Device, aligned: bool, /) -> float: ...
+def plan(purpose: int, m: int, n: int, k: int, device: Device, kernel: int, /) -> Plan | None: ...
+def fallback_microseconds(
+    purpose: int, m: int, n: int, k: int, device: Device, aligned: bool, /
+) -> float: ...
 def copy_microseconds(elements: int, transposes: bool, device: Device, /) -> float: ...
 def is_loadable(address: int, sizes: Sequence[int], strides: Sequence[int], /) -> bool: ...

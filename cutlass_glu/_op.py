@@ -1,4 +1,7 @@
-"""Defines `torch.ops.cutlass_glu.forward`: autocast, then autograd, then a backend."""
+"""Defines the ops that users' programs hold: autocast, then autograd, then a backend.
+
+`forward` is public. `_layer` is what `gated_mlp` and `recompute` call, and exported programs store its name.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch.autograd import forward_ad
 
-from . import _dual_gemm, _fallback
-from ._arguments import Tensors, autocast_dtype, check
+from . import _forward, _plain
+from ._arguments import Tensors, autocast_dtype, check, check_layer
+from ._autograd import Layer, needs_gradients, why_plain
 from ._backend import current_backend
 from ._routing import refusal, route
+from ._steps import LAYER_INPUTS
 
 _registrations = torch.library.Library("cutlass_glu", "FRAGMENT")
 _registrations.define(
@@ -19,7 +23,11 @@ _registrations.define(
     'str activation="silu", str? layout=None) -> Tensor',
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-forward = torch.ops.cutlass_glu.forward.default
+_registrations.define(
+    f"_layer({LAYER_INPUTS}, str activation, str? layout, bool recompute, str? backend) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+forward, layer = torch.ops.cutlass_glu.forward.default, torch.ops.cutlass_glu._layer.default
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _cuda_is_next: dict[int, bool] = {}  # By set of dispatch keys.
@@ -38,65 +46,71 @@ def _bind(
     return Tensors(x, w, v, b, c), activation, layout
 
 
-def _run(tensors: Tensors, activation: str, layout: str | None) -> Tensor:
-    backend = current_backend()
-    if backend != "fallback":
-        y = _dual_gemm.try_run(tensors, activation, layout, only_if_faster=backend == "auto")
-        if y is not None:
-            return y
-    call = check(tensors, activation, layout)
-    explanation = route(call)
-    if explanation.backend == "dual_gemm":
-        return _dual_gemm.run(call, explanation.copies)
-    if backend == "dual_gemm":
-        raise refusal(explanation.reasons)
-    return _fallback.run(call)
+def _run_forward(*arguments: Any) -> Tensor:
+    return _forward.glu(*_bind(*arguments), current_backend())
 
 
-def _fake(*arguments: Any) -> Tensor:
+def _fake_forward(*arguments: Any) -> Tensor:
     call = check(*_bind(*arguments))
     return call.tensors.x.new_empty(call.output_shape)
 
 
-_forward_mode_used = False
+def _run_layer(*arguments: Any) -> Tensor:
+    return _forward.layer(check_layer(*arguments[:9]), arguments[-1] or current_backend())
 
 
-def needs_gradients(tensors: Tensors) -> bool:
-    # Looking for tangents costs more than all else here, so it waits for the first sign of forward mode. It
-    # then never stops: a compiled graph enters forward mode unseen, though not while it is being traced.
-    global _forward_mode_used
-    _forward_mode_used = _forward_mode_used or forward_ad._current_level >= 0
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-        return True
-    return _forward_mode_used and any(
-        forward_ad.unpack_dual(tensor, level=0).tangent is not None for tensor in tensors.given().values()
-    )
+def _fake_layer(*arguments: Any) -> Tensor:
+    call = check_layer(*arguments[:9])
+    return call.tensors.x.new_empty(call.output_shape)
 
 
-def _autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
-    tensors, activation, layout = _bind(*arguments)
-    if needs_gradients(tensors):
-        call = check(tensors, activation, layout)
-        if current_backend() == "dual_gemm":
-            raise refusal(route(call, needs_gradients=True).reasons)
-        return _fallback.run_plain(call)
-    # With no mode or subclass below, a second trip through the dispatcher would only cost time.
+def _with_gradients(*arguments: Any) -> Tensor:
+    """Takes the arguments of `_layer`."""
+    call, reason = check_layer(*arguments[:9]), why_plain(arguments[:7])
+    if reason is None:
+        out: Tensor = Layer.apply(*arguments)[0]
+        return out
+    if (arguments[-1] or current_backend()) == "dual_gemm":
+        raise refusal(route(call, "dual_gemm", plain_because=reason).reasons)
+    return _plain.run(call)
+
+
+def _goes_straight_to_cuda(keys: DispatchKeySet) -> bool:
+    """With no mode or subclass below, a second trip through the dispatcher would only cost time."""
     if (code := keys.raw_repr()) not in _cuda_is_next:
         _cuda_is_next[code] = (keys & _BELOW_AUTOGRAD).highestPriorityTypeId() == DispatchKey.CUDA
-    if _cuda_is_next[code]:
-        return _run(tensors, activation, layout)
+    return _cuda_is_next[code]
+
+
+def _below_autograd(op: Any, keys: DispatchKeySet, arguments: tuple[Any, ...]) -> Tensor:
     with torch._C._AutoDispatchBelowAutograd():
-        y: Tensor = forward.redispatch(keys & _BELOW_AUTOGRAD, *arguments)
-        return y
+        out: Tensor = op.redispatch(keys & _BELOW_AUTOGRAD, *arguments)
+        return out
 
 
-def _autocast(device_type: str, key: DispatchKey) -> Callable[..., Tensor]:
+def _forward_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
+    tensors, activation, layout = _bind(*arguments)
+    if needs_gradients(tensors):
+        # Its backward is the same on every backend, so none need be recorded.
+        return _with_gradients(*tensors, None, None, activation, layout, False, None)
+    if _goes_straight_to_cuda(keys):
+        return _forward.glu(tensors, activation, layout, current_backend())
+    return _below_autograd(forward, keys, arguments)
+
+
+def _layer_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
+    if needs_gradients(arguments[:7]):
+        return _with_gradients(*arguments)
+    return _run_layer(*arguments) if _goes_straight_to_cuda(keys) else _below_autograd(layer, keys, arguments)
+
+
+def _autocast(op: Any, device_type: str, key: DispatchKey) -> Callable[..., Tensor]:
     keys = DispatchKeySet(key)
 
     def cast_and_run(*arguments: Any) -> Tensor:
         target = torch.get_autocast_dtype(device_type)
         with torch._C._ExcludeDispatchKeyGuard(keys):
-            y: Tensor = forward(
+            y: Tensor = op(
                 *(
                     item.to(autocast_dtype(item, target)) if isinstance(item, Tensor) else item
                     for item in arguments
@@ -107,9 +121,16 @@ def _autocast(device_type: str, key: DispatchKey) -> Callable[..., Tensor]:
     return cast_and_run
 
 
-_registrations.impl("forward", lambda *arguments: _run(*_bind(*arguments)), "CompositeExplicitAutograd")
-_registrations.impl("forward", _autograd, "Autograd", with_keyset=True)
-torch.library.register_fake("cutlass_glu::forward", _fake, lib=_registrations)
-for _device_type in ("cpu", "cuda", "mps", "xpu"):
-    _key = f"Autocast{_device_type.upper()}"
-    _registrations.impl("forward", _autocast(_device_type, getattr(DispatchKey, _key)), _key)
+def _register(
+    op: Any, run: Callable[..., Tensor], fake: Callable[..., Tensor], autograd: Callable[..., Tensor]
+) -> None:
+    _registrations.impl(op, run, "CompositeExplicitAutograd")
+    _registrations.impl(op, autograd, "Autograd", with_keyset=True)
+    torch.library.register_fake(op, fake, lib=_registrations)
+    for device_type in ("cpu", "cuda", "mps", "xpu"):
+        key = f"Autocast{device_type.upper()}"
+        _registrations.impl(op, _autocast(op, device_type, getattr(DispatchKey, key)), key)
+
+
+_register(forward, _run_forward, _fake_forward, _forward_autograd)
+_register(layer, _run_layer, _fake_layer, _layer_autograd)

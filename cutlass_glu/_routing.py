@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ._arguments import Call, autocast_dtype
-from ._backend import PLANNER_CHOICE, current_backend, overrides
+from ._backend import PLANNER_CHOICE, overrides
+from ._codegen.tiles import Pass
 from ._library import GATE_INDICES, MISSING, describe_gpu, native
-
-GRADIENTS_NEEDED = "gradients are needed, and the dual GEMM has no backward"
+from ._padding import ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def refusal(reasons: tuple[str, ...]) -> RuntimeError:
 
 
 def _extents(call: Call) -> tuple[int, int, int]:
-    *leading, n = call.output_shape
+    *leading, n = call.y_shape
     return math.prod(leading), n, call.tensors.x.shape[-1]
 
 
@@ -52,7 +52,7 @@ def _unmet_conditions(call: Call, dtype: torch.dtype) -> list[str]:
     return reasons
 
 
-def _is_loadable(tensor: Tensor) -> bool:
+def is_loadable(tensor: Tensor) -> bool:
     return native.is_loadable(tensor.data_ptr(), tensor.shape, tensor.stride())
 
 
@@ -64,13 +64,13 @@ def _misfits(call: Call, dtype: torch.dtype) -> dict[str, Tensor]:
     misfits = {}
     for name, given in call.tensors.given().items():
         tensor = given if given.dtype == dtype else torch.empty_like(given, dtype=dtype, device="meta")
-        if not (tensor.is_contiguous() if name in ("b", "c") else _is_loadable(tensor)):
+        if not (tensor.is_contiguous() if name in ("b", "c") else is_loadable(tensor)):
             misfits[name] = tensor
     return misfits
 
 
 def _fallback_wins(
-    call: Call, misfits: dict[str, Tensor], plan: "native.Plan", device: "native.Device"
+    call: Call, purpose: Pass, misfits: dict[str, Tensor], plan: "native.Plan", device: "native.Device"
 ) -> bool:
     ours = plan.microseconds + sum(
         native.copy_microseconds(tensor.numel(), _is_transposed(tensor), device)
@@ -82,13 +82,19 @@ def _fallback_wins(
     for name in misfits.keys() & {"x", "w", "v"}:
         tensor = misfits[name].mT if _is_transposed(misfits[name]) else misfits[name]
         if tensor.dim() <= 2 or tensor.is_contiguous():
-            aligned &= _is_loadable(tensor) if tensor.stride(-1) == 1 else k % native.ROW_ALIGNMENT == 0
-    return ours > native.fallback_microseconds(m, n, k, device, aligned)
+            aligned &= is_loadable(tensor) if tensor.stride(-1) == 1 else k % ALIGNMENT == 0
+    return ours > native.fallback_microseconds(purpose, m, n, k, device, aligned)
 
 
-def route_on(call: Call, dtype: torch.dtype, device: "native.Device", only_if_faster: bool) -> Explanation:
+def route_on(
+    call: Call,
+    dtype: torch.dtype,
+    device: "native.Device",
+    only_if_faster: bool,
+    purpose: Pass = Pass.FORWARD,
+) -> Explanation:
     """The part of `route` that depends on the GPU."""
-    plan = native.plan(*_extents(call), device, overrides.kernel)
+    plan = native.plan(purpose, *_extents(call), device, overrides.kernel)
     if plan is None:
         capability = f"compute capability {device.capability / 10}"
         if overrides.kernel != PLANNER_CHOICE:
@@ -99,7 +105,7 @@ def route_on(call: Call, dtype: torch.dtype, device: "native.Device", only_if_fa
             "fallback", reasons=(f"the build has no kernel for {capability} ({native.BUILD})",)
         )
     misfits = _misfits(call, dtype)
-    if only_if_faster and _fallback_wins(call, misfits, plan, device):
+    if only_if_faster and _fallback_wins(call, purpose, misfits, plan, device):
         reasons = ["the fallback is expected to be faster for this shape on this GPU"]
         if misfits:
             reasons.append(
@@ -109,16 +115,22 @@ def route_on(call: Call, dtype: torch.dtype, device: "native.Device", only_if_fa
     return Explanation("dual_gemm", plan.kernel, copies=tuple(misfits))
 
 
-def route(call: Call, needs_gradients: bool = False, autocast: torch.dtype | None = None) -> Explanation:
-    backend, dtype = current_backend(), autocast_dtype(call.tensors.x, autocast)
+def route(
+    call: Call,
+    backend: str,
+    purpose: Pass = Pass.FORWARD,
+    autocast: torch.dtype | None = None,
+    plain_because: str | None = None,
+) -> Explanation:
+    dtype = autocast_dtype(call.tensors.x, autocast)
     reasons = _unmet_conditions(call, dtype)
     if backend == "fallback":
         reasons.insert(0, "the backend is set to fallback")
-    if needs_gradients:
-        reasons.append(GRADIENTS_NEEDED)
+    if plain_because:
+        reasons.append(f"{plain_because}, and only plain torch ops give those")
     if reasons:
         return Explanation("fallback", reasons=tuple(reasons))
     gpu = describe_gpu(call.tensors.x.device.index)
     if isinstance(gpu, str):
         return Explanation("fallback", reasons=(gpu,))
-    return route_on(call, dtype, gpu, backend == "auto")
+    return route_on(call, dtype, gpu, backend == "auto", purpose)

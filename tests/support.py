@@ -1,9 +1,22 @@
+import warnings
+from contextlib import contextmanager
+
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
-from cutlass_glu import explain, glu
+from cutlass_glu import explain, gated_mlp, glu
 from cutlass_glu._library import MISSING, native
-from cutlass_glu._reference import TORCH_ACTIVATIONS, Oracle, merged, random_layer
+from cutlass_glu._reference import (
+    TORCH_ACTIVATIONS,
+    GradientOracle,
+    Oracle,
+    merged,
+    merged_mlp,
+    random_layer,
+    random_mlp,
+    trainable,
+)
 
 ACTIVATIONS = list(TORCH_ACTIVATIONS)
 LAYOUTS = [None, "gate_first", "gate_last", "interleaved"]
@@ -12,6 +25,15 @@ KERNELS = [] if MISSING else native.KERNELS
 
 needs_library = pytest.mark.skipif(bool(MISSING), reason=str(MISSING))
 each_half = pytest.mark.parametrize("dtype", HALVES, ids=str)
+each_mode = pytest.mark.parametrize(
+    ("down", "recompute"),
+    [(False, False), (False, True), (True, False), (True, True)],
+    ids=["glu", "glu-recompute", "mlp", "mlp-recompute"],
+)
+
+
+def kernels_for(*purposes):
+    return [name for index, name in enumerate(KERNELS) if native.KERNEL_PASSES[index] in purposes]
 
 
 def layer(m, k, n, device="cpu", dtype=torch.bfloat16, bias=True):
@@ -38,3 +60,88 @@ def assert_accurate(tensors, activation="silu", layout=None, oracle=None):
 def assert_rounded_once(y, exact):
     """Element by element, so it also suits outputs too small for a stable norm."""
     torch.testing.assert_close(y.double(), exact, rtol=torch.finfo(y.dtype).eps, atol=3e-4)
+
+
+def mlp(m, k, n, device="cpu", dtype=torch.bfloat16, bias=True, down=True):
+    tensors = random_mlp(m, k, n, bias=bias, dtype=dtype, device=device)
+    return tensors if down else tensors._replace(down=None, down_bias=None)
+
+
+def run(tensors, activation="silu", layout=None, recompute=False):
+    """`gated_mlp`, or `glu` if there is no down projection."""
+    x, w, v, b, c, down, down_bias = tensors
+    options = {"activation": activation, "layout": layout, "recompute": recompute}
+    return (
+        glu(x, w, v, b, c, **options)
+        if down is None
+        else gated_mlp(x, w, v, down, b, c, down_bias, **options)
+    )
+
+
+def step(tensors, dout=None, activation="silu", layout=None, recompute=False):
+    """The output and every gradient, named as GradientOracle names them."""
+    leaves = trainable(tensors)
+    out = run(leaves, activation, layout, recompute)
+    dout = torch.randn_like(out) if dout is None else dout
+    gradients = torch.autograd.grad(out, [*leaves.given().values()], dout)
+    return {"out": out.detach(), **dict(zip(leaves.given(), gradients, strict=True))}
+
+
+@contextmanager
+def new_memory_is_nan():
+    """So that neither a missing store nor a read of padding can go unseen."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*CuBLAS.*")
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def assert_gradients_accurate(tensors, activation, layouts, recompute):
+    """Stores the split `tensors` in each of `layouts`, and returns the random dout that it used."""
+    dout = torch.randn(len(tensors.x), len(tensors.w if tensors.down is None else tensors.down)).to(tensors.x)
+    oracle = GradientOracle(tensors, activation, dout)
+    for layout in layouts:
+        with new_memory_is_nan():
+            results = step(merged_mlp(tensors, layout), dout, activation, layout, recompute)
+        assert oracle.faults(results, layout) == [], (activation, layout)
+        assert all(result.is_contiguous() and result.dtype == dout.dtype for result in results.values())
+    return dout
+
+
+def row_strided(tensor):
+    return tensor.new_zeros(*tensor.shape[:-1], tensor.shape[-1] + 24)[..., 8:-16].copy_(tensor)
+
+
+def misaligned(tensor):
+    return tensor.new_zeros(*tensor.shape[:-1], tensor.shape[-1] + 8)[..., 1:-7].copy_(tensor)
+
+
+def transposed(tensor):
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def every_other(tensor):
+    return tensor.repeat_interleave(2, dim=-1)[..., ::2]
+
+
+def sliced_in_front(tensor):
+    return tensor.repeat_interleave(2, dim=0)[::2]
+
+
+VIEWS = [row_strided, misaligned, transposed, every_other, sliced_in_front]
+
+
+def require_memory(gigabytes):
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
+        pytest.skip(f"needs {gigabytes} GB of free GPU memory")
+
+
+def kernels_launched(function):
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        function()
+        torch.cuda.synchronize()
+    return [event.name for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]

@@ -112,14 +112,6 @@ def test_large_gates(device, dtype, activation):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 60000), (torch.bfloat16, 1e38)], ids=str)
-def test_large_gates_have_finite_gradients(activation, dtype, size):
-    gates = torch.tensor([300, size, -300, -size], dtype=dtype, requires_grad=True)
-    (slopes,) = torch.autograd.grad(activate(gates, activation).sum(), gates)
-    assert slopes.tolist() == {"none": [1, 1, 1, 1], "sigmoid": [0, 0, 0, 0]}.get(activation, [1, 1, 0, 0])
-
-
-@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_nan_and_infinity_propagate(device, activation):
     tensors = layer(40, 64, 72, device)
     tensors.x[3, 5] = tensors.w[7, 0] = tensors.b[9] = torch.nan

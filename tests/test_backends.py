@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import layer, needs_library
+from torch.autograd import forward_ad
 
 from cutlass_glu import backend, explain, glu
 from cutlass_glu._arguments import check
@@ -50,9 +51,8 @@ def test_overrides_nest_and_belong_to_one_thread(dual_gemm):
 
 def test_explain_gives_every_reason():
     tensors = layer(4, 16, 24, dtype=torch.float32)
-    tensors.w.requires_grad_()
-    with backend("fallback"):
-        route = explain(*tensors)
+    with backend("fallback"), forward_ad.dual_level():
+        route = explain(forward_ad.make_dual(tensors.x, tensors.x), *tensors[1:])
     assert (route.backend, route.kernel) == ("fallback", None)
     for cause in ("set to fallback", "device is cpu", "dtype is torch.float32", "gradients are needed"):
         assert any(cause in reason for reason in route.reasons)

@@ -98,6 +98,16 @@ def test_bench_writes_a_table_json_and_a_plot(capsys, tmp_path):
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_times_and_weighs_a_training_step(capsys, tmp_path):
+    options = ["--training", "--peers", "eager", "--rounds", "1", "--json", str(tmp_path / "out")]
+    assert main(["bench", "--shape", "128", "64", "256", *options]) == 0
+    (result,) = json.loads((tmp_path / "out").read_text())["training"]
+    times = result["microseconds"]
+    assert f"({times['eager'] / times['ours']:.3f})" in capsys.readouterr().out
+    if torch.cuda.is_available():
+        assert result["kept"].items() >= {"ours": 2, "ours, recompute": 0, "eager": 4}.items()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_triton_peer_runs_and_is_right(activation, tmp_path):
@@ -128,6 +138,7 @@ def test_bench_checks_the_planner(capsys):
         (["--activation", "mish"], "expected one of"),
         (["--json", "no/such/folder/out.json"], "cannot write"),
         (["--plot", "out.txt"], "cannot draw"),
+        (["--training", "--plot", "out.png"], "for the forward"),
     ],
 )
 def test_bench_refuses_before_it_runs(capsys, options, message):

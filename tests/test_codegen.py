@@ -1,4 +1,3 @@
-import math
 import re
 import shutil
 import subprocess
@@ -6,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import ACTIVATIONS, KERNELS, needs_library
 
 pytest.importorskip("cutlass_library", reason="nvidia-cutlass is needed only to build")
@@ -92,14 +92,20 @@ def awkward(gate, ops):
     return accum / (2 - b)
 
 
-def test_a_visitor_computes_its_definition(tmp_path):
+def test_a_visitor_computes_its_definition_and_the_derivative(tmp_path):
     (tmp_path / "main.cpp").write_text(
         "#include <cmath>\n#include <cstdio>\n#include <functional>\n#define CUTLASS_DEVICE\n"
         "namespace cutlass { using std::plus, std::minus, std::multiplies, std::divides; }\n"
+        "template <class T> struct Slopes { T y, gate, value; };\n"
         "struct Math { using Scalar = double; static double tanh(double x) { return std::tanh(x); } };\n"
         + emit_visitor(Activation("awkward", (), awkward), "Awkward")
-        + 'int main() { std::printf("%.17g", Awkward::visit<Math>(0.25, 3.0, 0.5, -1.0)); }'
+        + "int main() { const auto [y, gate, value] = Awkward::differentiate<Math>(0.25, 3.0, 0.5, -1.0);\n"
+        'std::printf("%a %a %a %a", Awkward::visit<Math>(0.25, 3.0, 0.5, -1.0), y, gate, value); }'
     )
     subprocess.run(["c++", "-std=c++17", "main.cpp", "-o", "main"], cwd=tmp_path, check=True)
     printed = subprocess.run([tmp_path / "main"], check=True, capture_output=True).stdout
-    assert float(printed) == pytest.approx(awkward(0.25 + 0.5, math) * (3.0 - 1.0), rel=1e-14)
+    branches = torch.tensor([0.25 + 0.5, 3.0 - 1.0], dtype=torch.float64, requires_grad=True)
+    y = awkward(branches[0], torch) * branches[1]
+    y.backward()
+    expected = [y.item(), y.item(), *branches.grad.tolist()]
+    assert [*map(float.fromhex, printed.decode().split())] == pytest.approx(expected, rel=1e-13)

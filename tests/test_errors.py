@@ -1,8 +1,8 @@
 import pytest
 import torch
-from support import assert_accurate, layer
+from support import assert_accurate, layer, mlp
 
-from cutlass_glu import explain, fused_glu, glu
+from cutlass_glu import explain, fused_glu, gated_mlp, glu
 
 LAYOUT_LIST = "gate_first, gate_last, interleaved"
 MERGED = {"v": None, "b": None, "c": None, "layout": "gate_first"}
@@ -50,6 +50,33 @@ def test_bad_input_names_its_cause(device, function, case):
     with pytest.raises(error, match=message):
         function(**tensors._asdict() | change(tensors))
     assert_accurate(tensors)
+
+
+BAD_PROJECTIONS = {
+    "none": (lambda t: {"down": None}, TypeError, "down is None"),
+    "transposed": (
+        lambda t: {"down": t.down.T},
+        ValueError,
+        r"down has shape \[24, 16\]; expected \[out_features, 24\]",
+    ),
+    "dtype": (
+        lambda t: {"down": t.down.float()},
+        TypeError,
+        "down has dtype torch.float32; expected torch.bf",
+    ),
+    "device": (lambda t: {"down_bias": t.down_bias.to("meta")}, ValueError, "down_bias is on meta"),
+    "bias": (lambda t: {"down_bias": t.b}, ValueError, r"down_bias has shape \[24\]; expected \[16\]"),
+}
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("case", BAD_CALLS | BAD_PROJECTIONS)
+def test_gated_mlp_names_the_cause(device, case, training):
+    change, error, message = (BAD_CALLS | BAD_PROJECTIONS)[case]
+    tensors = mlp(200, 16, 24, device)
+    tensors.w.requires_grad_(training)
+    with pytest.raises(error, match=message):
+        gated_mlp(**tensors._asdict() | change(tensors))
 
 
 def test_fused_glu_uses_its_own_names():

@@ -1,4 +1,4 @@
-"""Every compiled kernel, forced in turn."""
+"""Every kernel of the forward, forced in turn."""
 
 import itertools
 
@@ -7,22 +7,23 @@ import torch
 from support import (
     ACTIVATIONS,
     HALVES,
-    KERNELS,
     LAYOUTS,
     assert_accurate,
     assert_rounded_once,
+    kernels_for,
     layer,
     poison_next_output,
 )
 
 from cutlass_glu import explain, glu
 from cutlass_glu._backend import forced_kernel
+from cutlass_glu._codegen.tiles import Pass
 from cutlass_glu._reference import Oracle, converted, eager
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=KERNELS)
+@pytest.fixture(params=kernels_for(Pass.FORWARD))
 def kernel(request):
     with forced_kernel(request.param):
         if explain(*layer(300, 512, 520, "cuda")).kernel != request.param:

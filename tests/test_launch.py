@@ -4,20 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import LAYOUTS, assert_accurate, layer
-from torch.profiler import ProfilerActivity, profile
+from support import LAYOUTS, assert_accurate, kernels_launched, layer
 
 from cutlass_glu import backend, explain, glu
 from cutlass_glu._reference import merged
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("dual_gemm")]
-
-
-def kernels_launched(function):
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        function()
-        torch.cuda.synchronize()
-    return [event.name for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 import torch
-from support import ACTIVATIONS, LAYOUTS, layer
+from support import LAYOUTS, layer
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cutlass_glu import backend, explain, fused_glu, glu
-from cutlass_glu._reference import converted, eager, merged
+from cutlass_glu._reference import converted, merged
 
 forward = torch.ops.cutlass_glu.forward
 
@@ -73,35 +73,11 @@ def test_autocast_leaves_float64_alone():
         assert glu(*layer(9, 16, 24, dtype=torch.float64)).dtype == torch.float64
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_gradients(activation, layout):
-    tensors = merged(layer(3, 4, 5, dtype=torch.float64), layout)
-    inputs = [None if tensor is None else tensor.requires_grad_() for tensor in tensors]
-    assert torch.autograd.gradcheck(
-        lambda *given: forward(*given, activation, layout), inputs, check_forward_ad=True
-    )
-
-
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", ["x", "w", "v", "b", "c"])
-def test_no_gradient_is_dropped(where, name):
-    tensors = layer(64, 32, 48, where)
-    wide = converted(tensors, torch.float64)
-    ours, exact = getattr(tensors, name).requires_grad_(), getattr(wide, name).requires_grad_()
-    dy = torch.randn(64, 48, device=where).bfloat16()
-    glu(*tensors).backward(dy)
-    eager(wide, "silu").backward(dy.double())
-    assert (ours.grad - exact.grad).norm() / exact.grad.norm() < 1e-2
-    with backend("dual_gemm"), pytest.raises(RuntimeError, match="gradients are needed"):
-        glu(*tensors)
-
-
 @pytest.mark.gpu
 def test_parameters_take_the_kernel_without_grad_mode(dual_gemm):
     tensors = layer(9, 16, 24, "cuda")
     expected = glu(*tensors)
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="gradients are needed"):
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode gradients are needed"):
         glu(forward_ad.make_dual(tensors.x, torch.ones_like(tensors.x)), *tensors[1:])
     tensors.w.requires_grad_()
     with torch.no_grad():
@@ -110,7 +86,7 @@ def test_parameters_take_the_kernel_without_grad_mode(dual_gemm):
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
 def test_compiled_forward_mode_keeps_its_tangents(compiler, monkeypatch):
-    monkeypatch.setattr("cutlass_glu._op._forward_mode_used", False)
+    monkeypatch.setattr("cutlass_glu._autograd._forward_mode_used", False)
     tensors = layer(4, 6, 6, dtype=torch.float64)
 
     def tangent(x):
@@ -132,28 +108,6 @@ def test_a_backend_set_inside_compiled_code_holds():
 def test_y_is_a_tensor_of_its_own(device):
     y = glu(*layer(4, 8, 8, device))
     assert y._base is None
-
-
-def test_empty_batches_give_zero_weight_gradients():
-    tensors = layer(0, 16, 24)
-    glu(*tensors._replace(w=tensors.w.requires_grad_())).sum().backward()
-    assert torch.equal(tensors.w.grad, torch.zeros_like(tensors.w))
-
-
-def test_recompute_keeps_no_output_sized_tensor(dual_gemm):
-    tensors = layer(9, 16, 24, dtype=torch.float32)
-    tensors.x.requires_grad_()
-
-    def run(recompute):
-        kept = []
-        hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t)
-        with backend("auto"), hooks:
-            y = glu(*tensors, recompute=recompute)
-        return torch.autograd.grad(y.sum(), tensors.x)[0], (9, 24) in kept
-
-    (plain, plain_keeps), (recomputed, recomputed_keeps) = run(False), run(True)
-    assert torch.equal(plain, recomputed)
-    assert (plain_keeps, recomputed_keeps) == (True, False)
 
 
 def test_importing_leaves_cuda_and_the_folder_alone(tmp_path):

@@ -4,33 +4,19 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import ACTIVATIONS, HALVES, LAYOUTS, assert_accurate, assert_rounded_once, layer
+from support import (
+    ACTIVATIONS,
+    HALVES,
+    LAYOUTS,
+    VIEWS,
+    assert_accurate,
+    assert_rounded_once,
+    layer,
+    require_memory,
+)
 
 from cutlass_glu import backend, explain, glu
 from cutlass_glu._reference import converted, eager, merged
-
-
-def row_strided(tensor):
-    return tensor.new_zeros(*tensor.shape[:-1], tensor.shape[-1] + 24)[..., 8:-16].copy_(tensor)
-
-
-def misaligned(tensor):
-    return tensor.new_zeros(*tensor.shape[:-1], tensor.shape[-1] + 8)[..., 1:-7].copy_(tensor)
-
-
-def transposed(tensor):
-    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
-
-
-def every_other(tensor):
-    return tensor.repeat_interleave(2, dim=-1)[..., ::2]
-
-
-def sliced_in_front(tensor):
-    return tensor.repeat_interleave(2, dim=0)[::2]
-
-
-VIEWS = [row_strided, misaligned, transposed, every_other, sliced_in_front]
 
 
 @pytest.mark.parametrize("name", ["x", "w", "v", "b", "c"])
@@ -84,12 +70,6 @@ def test_no_k_leaves_the_biases(device, layout):
     tensors = layer(70, 0, 37, device)
     exact = torch.nn.functional.silu(tensors.b.double()) * tensors.c.double()
     assert_rounded_once(glu(*merged(tensors, layout), layout=layout), exact.expand(70, 37))
-
-
-def require_memory(gigabytes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
-        pytest.skip(f"needs {gigabytes} GB of free GPU memory")
 
 
 @pytest.mark.gpu

@@ -12,14 +12,18 @@ using namespace cutlass_glu::detail;
 PYBIND11_MODULE(_native, module) {
   module.attr("BUILD") = CUTLASS_GLU_BUILD;
   module.attr("MAX_EXTENT") = kMaxExtent;
-  module.attr("ROW_ALIGNMENT") = kRowAlignment;
   module.attr("MIN_CAPABILITY") = min_capability();
 
   std::vector<const char*> gate_names, kernel_names;
+  std::vector<int> kernel_passes;
   for (const Gate& gate : gates()) gate_names.push_back(gate.spellings[0]);
-  for (const Kernel& kernel : kernels()) kernel_names.push_back(kernel.name);
+  for (const Kernel& kernel : kernels()) {
+    kernel_names.push_back(kernel.name);
+    kernel_passes.push_back(static_cast<int>(kernel.pass));
+  }
   module.attr("GATES") = gate_names;
   module.attr("KERNELS") = kernel_names;
+  module.attr("KERNEL_PASSES") = kernel_passes;
 
   py::class_<Device>(module, "Device")
       .def(py::init<int, int, int, int, double>(), py::arg("capability"), py::arg("sm_count"),
@@ -30,13 +34,14 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Plan>(module, "Plan")
       .def_property_readonly("kernel", [](const Plan& plan) { return plan.kernel->name; })
       .def_readonly("microseconds", &Plan::microseconds);
-  module.def("plan", [](int64_t m, int64_t n, int64_t k, const Device& device, int kernel) {
-    return kernel < 0 ? best_plan({m, n, k}, device) : plan_with(kernels().at(kernel), {m, n, k}, device);
+  module.def("plan", [](int pass, int64_t m, int64_t n, int64_t k, const Device& device, int kernel) {
+    const Kernel* forced = forced_kernel(kernel, Pass(pass));
+    return forced ? plan_with(*forced, {m, n, k}, device) : best_plan(Pass(pass), {m, n, k}, device);
   });
 
   module.def("fallback_microseconds",
-             [](int64_t m, int64_t n, int64_t k, const Device& device, bool aligned) {
-               return fallback_microseconds({m, n, k}, device, aligned);
+             [](int pass, int64_t m, int64_t n, int64_t k, const Device& device, bool aligned) {
+               return fallback_microseconds(Pass(pass), {m, n, k}, device, aligned);
              });
   module.def("copy_microseconds", &copy_microseconds);
   module.def("is_loadable",

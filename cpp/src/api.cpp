@@ -5,6 +5,7 @@
 
 #include "error.h"
 #include "plan_cache.h"
+#include "validate.h"
 
 namespace cutlass_glu {
 namespace {
@@ -29,14 +30,16 @@ Status guarded(Body body) noexcept {
   }
 }
 
+[[noreturn]] void refuse_device(int index) {
+  const int capability = detail::describe_device(index).capability;
+  detail::fail(Status::kUnsupportedDevice, "this build has no kernel for compute capability ",
+               capability / 10, ".", capability % 10);
+}
+
 detail::Plan plan_on_current_device(const detail::Problem& problem) {
   const int index = detail::current_device_index();
-  const auto plan = detail::cached_plan(problem.extents, index);
-  if (!plan) {
-    const detail::Device& device = detail::describe_device(index);
-    detail::fail(Status::kUnsupportedDevice, "this build has no kernel for compute capability ",
-                 device.capability / 10, ".", device.capability % 10);
-  }
+  const auto plan = detail::cached_plan(problem.pass, problem.extents, index);
+  if (!plan) refuse_device(index);
   return *plan;
 }
 
@@ -58,6 +61,22 @@ Status workspace_size(const ForwardArgs& args, size_t* bytes) noexcept {
     if (bytes == nullptr) detail::fail(Status::kInvalidArgument, "bytes is null");
     detail::validate(args);
     *bytes = 0;  // Partial sums meet in shared memory, so no kernel has a use for more.
+  });
+}
+
+Status gate_backward(const GateBackwardArgs& args, Stream stream) noexcept {
+  return guarded([&] {
+    const detail::GateBackward pass = detail::validate(args);
+    const int index = detail::current_device_index();
+    if (detail::describe_device(index).capability < detail::min_capability()) refuse_device(index);
+    detail::launch(pass, stream);
+  });
+}
+
+Status gate_backward_workspace_size(const GateBackwardArgs& args, size_t* bytes) noexcept {
+  return guarded([&] {
+    if (bytes == nullptr) detail::fail(Status::kInvalidArgument, "bytes is null");
+    *bytes = detail::workspace_bytes(detail::validate(args));
   });
 }
 

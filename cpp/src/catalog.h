@@ -28,9 +28,10 @@ struct Cluster {
 using Launcher = void (*)(const Problem&, const Plan&, Stream);
 
 // A row of the tile table, with one of its clusters. Tiles are measured in y: tile_n columns take tile_n
-// rows of each of w and v.
+// rows of each weight.
 struct Kernel {
   const char* name;
+  Pass pass;
   Schedule schedule;
   int tile_m, tile_n, tile_k, stages;
   Cluster cluster;
@@ -40,6 +41,12 @@ struct Kernel {
 
 CUTLASS_GLU_API const std::vector<Gate>& gates();
 CUTLASS_GLU_API const std::vector<Kernel>& kernels();
+
+// Kernel `index`, if it is one for `pass`. Tests and benchmarks name one; -1 leaves the choice to the
+// planner.
+inline const Kernel* forced_kernel(int64_t index, Pass pass) {
+  return index >= 0 && kernels().at(index).pass == pass ? &kernels()[index] : nullptr;
+}
 
 // The lowest compute capability that can run the code which is not specific to Hopper.
 CUTLASS_GLU_API int min_capability();

@@ -24,6 +24,18 @@ double mma_sync_rate(const Device& device) {
   return device.capability == 80 ? 0.55 : device.capability == 90 ? 1 : 0.35;
 }
 
+// The [m, n] matrices that an epilogue reads or writes.
+int matrices_moved(Pass pass) { return pass == Pass::kForward ? 1 : read_count(pass) + Traffic::kWrites; }
+
+// A tile's products in one step, as so many outputs of a dual GEMM.
+double dual_outputs(const Kernel& kernel) {
+  return kernel.tile_m * kernel.tile_n * weight_count(kernel.pass) / 2;
+}
+
+double elements_moved(const Kernel& kernel) {
+  return kernel.tile_m * kernel.tile_n * matrices_moved(kernel.pass);
+}
+
 // A plan in the units that cost time. A step is one K tile of one block's tile.
 struct Work {
   double tile_rows;   // Of clusters.
@@ -32,27 +44,29 @@ struct Work {
   double concurrent;  // How many of those it holds at once.
   double steps;       // In each tile.
   double rows;        // Of K tile, that a step loads.
-  double memory;      // The time to read each input and write y, once.
+  double memory;      // The time to read each input and write each result, once.
 
   Work(const Plan& plan, const Extents& extents, const Device& device) {
     const auto [m, n, k] = extents;
     const Kernel& kernel = *plan.kernel;
     const Cluster cluster = kernel.cluster;
-    tile_rows = ceil_div<int64_t>(m, plan.tile_m * cluster.m);
-    const int64_t clusters = tile_rows * ceil_div<int64_t>(n, plan.tile_n * cluster.n);
+    tile_rows = plan.tile_rows;
+    const int64_t clusters = int64_t{plan.tile_rows} * plan.tile_columns;
     const int64_t across = clusters_across(kernel, device);
     tiles = clusters * cluster.size();
     rounds = ceil_div(clusters, across);
     concurrent = std::min<double>(rounds, resident_clusters(kernel, device) / across);
     steps = ceil_div<int64_t>(k, kernel.tile_k * cluster.k);
-    rows = std::min<int64_t>(m, plan.tile_m) + 2 * plan.tile_n;
+    rows = std::min<int64_t>(m, plan.tile_m) + weight_count(kernel.pass) * plan.tile_n;
 
     // DRAM gives its full rate only to all of the SMs, and blocks that share weights may each fetch them.
     constexpr double kIdleSms = 0.178;
     constexpr double kRefetch = 0.164;
     const double idle = 1 - tiles / (rounds * device.sm_count);
-    const double weights = 2.0 * n * k * (1 + kIdleSms * idle + (tile_rows > 1 ? kRefetch : 0));
-    memory = memory_time(double(m) * k + weights + double(m) * n / 2, device);
+    const double weights =
+        double(weight_count(kernel.pass)) * n * k * (1 + kIdleSms * idle + (tile_rows > 1 ? kRefetch : 0));
+    memory =
+        memory_time(double(m) * k + weights + double(m) * n * (matrices_moved(kernel.pass) - 0.5), device);
   }
 };
 
@@ -70,14 +84,14 @@ double power_time(const Plan& plan, const Work& work, const Device& device) {
   constexpr double kPerExcessRow = 8.0e-4;
 
   const Kernel& kernel = *plan.kernel;
-  const double outputs = kernel.tile_m * kernel.tile_n;
+  const double outputs = dual_outputs(kernel);
   const double rows = work.rows - (kernel.cluster.n > 1 ? kMulticastSaving * plan.tile_m : 0);
   const double reread = work.rounds > 1 ? std::min(work.tile_rows, 16.0) : 0;
   const double excess =
       std::max(0.0, work.rows - kRowsPerOutput * outputs) * (1 + kExcessPerTileRow * reread);
   const double step = kPowerPerProduct * outputs + kPowerPerRow * rows + kPerExcessRow * excess;
   const int halvings = (plan.tile_n % 32 != 0) + (plan.tile_n % 16 != 0);
-  const double stores = (kPowerPerOutput + kNarrowStore * halvings) * outputs;
+  const double stores = (kPowerPerOutput + kNarrowStore * halvings) * elements_moved(kernel);
   return work.tiles / device.sm_count * (work.steps * step + stores);
 }
 
@@ -100,10 +114,9 @@ double pingpong_time(const Plan& plan, const Work& work, const Device& device) {
   constexpr double kPerOutput = 9.43e-5;
 
   const Kernel& kernel = *plan.kernel;
-  const double outputs = kernel.tile_m * kernel.tile_n;
-  const double tile = work.steps * overlapped(kPerProduct * outputs, kShortestStep) +
+  const double tile = work.steps * overlapped(kPerProduct * dual_outputs(kernel), kShortestStep) +
                       (kernel.cluster.size() > 1 ? kClusterPerTile : 0);
-  const double last_epilogue = kPerOutput * outputs;
+  const double last_epilogue = kPerOutput * elements_moved(kernel);
   return launch_time(plan, device) + last_epilogue +
          overlapped(work.rounds * tile, power_time(plan, work, device), work.memory);
 }
@@ -141,7 +154,7 @@ double multistage_time(const Plan& plan, const Work& work, const Device& device)
                                        kMultistagePerElement * (kernel.tile_m + 2 * kernel.tile_n));
   const double step =
       overlapped(busy / mma_sync_rate(device), kMultistageLatency / (kernel.stages - 1) / work.concurrent);
-  const double tile = work.steps * step + kMultistagePerOutput * outputs;
+  const double tile = work.steps * step + kMultistagePerOutput * elements_moved(kernel);
   return kMultistageLaunch + overlapped(work.rounds * tile, work.memory);
 }
 
@@ -155,7 +168,8 @@ int64_t clusters_across(const Kernel& kernel, const Device& device) {
 
 int64_t resident_clusters(const Kernel& kernel, const Device& device) {
   constexpr int kReservedBytes = 1024;  // By the driver, for each block.
-  const int stage_bytes = (kernel.tile_m + 2 * kernel.tile_n) * kernel.tile_k * kElementBytes;
+  const int stage_bytes =
+      (kernel.tile_m + weight_count(kernel.pass) * kernel.tile_n) * kernel.tile_k * kElementBytes;
   const int blocks = device.shared_bytes_per_sm / (kernel.stages * stage_bytes + kReservedBytes);
   return clusters_across(kernel, device) *
          (kernel.schedule == Schedule::kPingpong ? std::min(blocks, 1) : blocks);
@@ -173,26 +187,27 @@ double kernel_microseconds(const Plan& plan, const Extents& extents, const Devic
   }
 }
 
-double fallback_microseconds(const Extents& extents, const Device& device, bool aligned) {
+double fallback_microseconds(Pass pass, const Extents& extents, const Device& device, bool aligned) {
   // On data-centre Blackwell cuBLAS has tensor-core instructions that no kernel here can match.
   if (device.capability >= 100 && device.capability < 120) return 0;
 
   constexpr double kFallbackLaunches = 6.8;
   constexpr double kFallbackPerProduct = 5.9e-7;
   constexpr double kFallbackPerK = 7.8e-4;  // Each of two GEMMs ends in a ragged wave.
-  constexpr double kGatePasses = 3.8;
+  constexpr double kGatePasses = 3.8, kBackwardGatePasses = 7.2;
   // Elsewhere cuBLAS has only mma.sync too. It is taken to be a tenth faster at it than our kernel.
   constexpr double kMmaSyncPerProduct = 8.9e-7;
 
-  const double m = extents.m, n = extents.n, k = extents.k;
+  const double m = extents.m, n = extents.n, k = extents.k, gemm_count = weight_count(pass);
   const double per_product =
       device.capability == 90 ? kFallbackPerProduct : kMmaSyncPerProduct / mma_sync_rate(device);
-  const double products = per_product * m * n * k / device.sm_count;
-  const double reads = memory_time(2 * (m + n) * k, device);
+  const double products = per_product * gemm_count / 2 * m * n * k / device.sm_count;
+  const double reads = memory_time(gemm_count * (m + n) * k, device);
   // With unaligned rows cuBLAS falls back to older kernels that load 2 to 8 bytes at a time.
-  const bool is_slow = !aligned || (extents.n % kRowAlignment != 0 && extents.m > 1);
+  const bool is_slow = !aligned || (pass != Pass::kDown && extents.n % kRowAlignment != 0 && extents.m > 1);
   const double gemms = is_slow ? 1.5 * overlapped(3 * products, reads) : overlapped(products, reads);
-  return kFallbackLaunches + kFallbackPerK * k + gemms + kGatePasses * memory_time(m * n, device);
+  const double passes = read_count(pass) > 0 ? kBackwardGatePasses : kGatePasses;
+  return kFallbackLaunches + kFallbackPerK * gemm_count / 2 * k + gemms + passes * memory_time(m * n, device);
 }
 
 double copy_microseconds(int64_t elements, bool transposes, const Device& device) {

@@ -14,7 +14,7 @@ int64_t resident_clusters(const Kernel& kernel, const Device& device);
 double kernel_microseconds(const Plan& plan, const Extents& extents, const Device& device);
 
 // `aligned` says whether cuBLAS would find the rows of x, w and v on 16-byte boundaries.
-CUTLASS_GLU_API double fallback_microseconds(const Extents& extents, const Device& device,
+CUTLASS_GLU_API double fallback_microseconds(Pass pass, const Extents& extents, const Device& device,
                                              bool aligned = true);
 
 // torch's copy of an operand into aligned rows.

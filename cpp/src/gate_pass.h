@@ -1,4 +1,4 @@
-// The fallback's one element-wise kernel, for branches that ordinary GEMMs have computed.
+// The element-wise kernels, for branches that are in memory.
 #pragma once
 
 #include "problem.h"
@@ -13,15 +13,30 @@ struct Branch {
   int64_t row_stride, column_stride;
 };
 
-// y = act(gate) * value, with y packed.
+// y = act(gate) * value.
 struct GatePass {
   Scalar scalar;
   int gate_index;
   int64_t m, n;
   Branch gate, value;
-  void* y;
+  Target y;
+};
+
+struct GateBackward {
+  Scalar scalar;
+  int gate_index;
+  int64_t m, n;
+  Branch gate, value, dy;
+  Target writes[Traffic::kWrites];
+  void* sums[2];  // Of the columns of the first two writes, before they are rounded. Either may be null.
+  void* workspace = nullptr;
+  size_t workspace_bytes = 0;
 };
 
 CUTLASS_GLU_API void launch(const GatePass& pass, Stream stream);
+CUTLASS_GLU_API void launch(const GateBackward& pass, Stream stream);
+
+// With which the sums run at full speed.
+CUTLASS_GLU_API size_t workspace_bytes(const GateBackward& pass);
 
 }  // namespace cutlass_glu::detail

@@ -7,15 +7,15 @@
 namespace cutlass_glu::detail {
 
 // best_plan() on a real device. Weighing every kernel takes as long as a launch, so each thread remembers.
-inline std::optional<Plan> cached_plan(const Extents& extents, int device_index) {
+inline std::optional<Plan> cached_plan(Pass pass, const Extents& extents, int device_index) {
   struct Entry {
-    std::array<int64_t, 4> key = {-1};
+    std::array<int64_t, 5> key = {-1};
     std::optional<Plan> plan;
   };
   thread_local std::array<Entry, 61> entries;
-  const std::array<int64_t, 4> key = {extents.m, extents.n, extents.k, device_index};
-  Entry& entry = entries[(extents.m + 3 * extents.n + 7 * extents.k + 11 * device_index) % entries.size()];
-  if (entry.key != key) entry = {key, best_plan(extents, describe_device(device_index))};
+  const std::array<int64_t, 5> key = {extents.m, extents.n, extents.k, device_index, int64_t(pass)};
+  Entry& entry = entries[(key[0] + 3 * key[1] + 7 * key[2] + 11 * key[3] + 13 * key[4]) % entries.size()];
+  if (entry.key != key) entry = {key, best_plan(pass, extents, describe_device(device_index))};
   return entry.plan;
 }
 

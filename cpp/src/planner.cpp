@@ -14,8 +14,10 @@ constexpr int64_t kMaxBlocks = INT32_MAX / 2;
 bool can_run(const Kernel& kernel, const Extents& extents, const Device& device) {
   if (device.capability < kernel.min_capability || device.capability > kernel.max_capability) return false;
   if (resident_clusters(kernel, device) == 0) return false;
-  // A tensor map cannot be empty, and each block of a split needs a part of K.
   const bool uses_tma = kernel.schedule != Schedule::kMultistage;
+  if (uses_tma && kernel.pass != Pass::kForward && std::max(extents.m, extents.n) > kMaxBoxedExtent)
+    return false;
+  // A tensor map cannot be empty, and each block of a split needs a part of K.
   return !uses_tma || extents.m == 0 || extents.n == 0 ||
          ceil_div<int64_t>(extents.k, kernel.tile_k) >= kernel.cluster.k;
 }
@@ -44,7 +46,8 @@ int used_columns(const Kernel& kernel, int64_t n, int64_t tile_rows, const Devic
 int group_height(const Plan& plan, const Extents& extents, int64_t tile_rows, const Device& device) {
   constexpr int64_t kSquareWave = 2048;  // Rows at which a wave of tiles reads about as much x as weights.
   const int64_t row_bytes = std::max<int64_t>(extents.k, 1) * kElementBytes;
-  const bool weights_stay = 2.0 * extents.n * row_bytes <= device.l2_bytes / 8;
+  const bool weights_stay =
+      double(weight_count(plan.kernel->pass)) * extents.n * row_bytes <= device.l2_bytes / 8;
   // Hopper holds a copy of shared data in each half of its L2.
   const int64_t rows =
       weights_stay ? kSquareWave : std::max(kSquareWave, device.l2_bytes / 9 * 4 / row_bytes);
@@ -60,9 +63,13 @@ std::optional<Plan> plan_with(const Kernel& kernel, const Extents& extents, cons
   if (extents.m == 0 || extents.n == 0) return plan;
 
   const int64_t tile_rows = ceil_div<int64_t>(extents.m, kernel.tile_m * kernel.cluster.m);
-  plan.tile_m = used_rows(kernel, extents.m, tile_rows);
-  plan.tile_n = used_columns(kernel, extents.n, tile_rows, device);
-  const int64_t tiles = tile_rows * ceil_div<int64_t>(extents.n, plan.tile_n * kernel.cluster.n);
+  if (kernel.pass == Pass::kForward) {
+    plan.tile_m = used_rows(kernel, extents.m, tile_rows);
+    plan.tile_n = used_columns(kernel, extents.n, tile_rows, device);
+  }
+  plan.tile_rows = tile_rows;
+  plan.tile_columns = ceil_div<int64_t>(extents.n, plan.tile_n * kernel.cluster.n);
+  const int64_t tiles = tile_rows * plan.tile_columns;
   if (tiles > kMaxBlocks / kernel.cluster.size()) return std::nullopt;
 
   const bool persistent = kernel.schedule == Schedule::kPingpong;
@@ -76,13 +83,14 @@ std::optional<Plan> plan_with(const Kernel& kernel, const Extents& extents, cons
   return plan;
 }
 
-std::optional<Plan> best_plan(const Extents& extents, const Device& device) {
+std::optional<Plan> best_plan(Pass pass, const Extents& extents, const Device& device) {
   // Where both run, the Ampere kernel at best ties with Hopper's, and the estimates cannot call a tie.
   const auto rank = [](const Plan& plan) {
     return std::pair(plan.kernel->schedule == Schedule::kMultistage, plan.microseconds);
   };
   std::optional<Plan> best;
   for (const Kernel& kernel : kernels()) {
+    if (kernel.pass != pass) continue;
     const auto plan = plan_with(kernel, extents, device);
     if (plan && (!best || rank(*plan) < rank(*best))) best = plan;
   }

@@ -8,6 +8,9 @@
 namespace cutlass_glu::detail {
 
 constexpr int64_t kMaxExtent = INT32_MAX;
+// For a matrix that TMA moves in an epilogue: an idle block lies past it, and its coordinates must fit an
+// int.
+constexpr int kMaxBoxedExtent = kMaxExtent - 1024;
 constexpr int kElementBytes = 2;
 // TMA and cp.async both move 16-byte units.
 constexpr int kRowAlignment = 16 / kElementBytes;
@@ -28,6 +31,18 @@ struct Extents {
   int64_t m, n, k;
 };
 
+// What a kernel computes.
+enum class Pass {
+  kForward,    // y.
+  kSave,       // y, and the two branches that the backward needs.
+  kRecompute,  // The branches again, and from them and dy, their gradients and y.
+  kDown,       // dy = x w, for a w of [k, n] and no v, and from it and the saved branches, the same three.
+};
+
+// How many weights a pass multiplies by, and how many [m, n] matrices its epilogue reads.
+constexpr int weight_count(Pass pass) { return pass == Pass::kDown ? 1 : 2; }
+constexpr int read_count(Pass pass) { return pass == Pass::kDown ? 2 : pass == Pass::kRecompute ? 1 : 0; }
+
 struct Operand {
   const void* data;
   int64_t stride;
@@ -43,12 +58,26 @@ struct Output {
   int m, n;
 };
 
+struct Target {
+  void* data;  // Null if the result is not wanted.
+  int64_t stride;
+};
+
+// The [m, n] matrices of a training pass.
+struct Traffic {
+  static constexpr int kWrites = 3;
+  Operand reads[2];        // dy, or the gate and the value. Their rows are aligned.
+  Target writes[kWrites];  // The gate and the value, or their gradients; then y.
+};
+
 // A merged weight appears here as two operands: the layouts differ only in base pointer and stride.
 struct Problem {
   DataType dtype;
   Extents extents;
   Operand x, w, v;
   Output output;
+  Pass pass = Pass::kForward;
+  Traffic traffic = {};
 };
 
 // Whether the kernels can load `rows` rows of `k` elements in place.
@@ -58,8 +87,5 @@ inline bool is_loadable(const void* data, int64_t rows, int64_t k, int64_t strid
   const bool stride_fits = stride >= k && stride <= kMaxStride / 2 && stride % kRowAlignment == 0;
   return reinterpret_cast<uintptr_t>(data) % 16 == 0 && (rows == 1 || stride_fits);
 }
-
-// Throws an Error that names the first unfit argument. Needs no device.
-CUTLASS_GLU_API Problem validate(const ForwardArgs& args);
 
 }  // namespace cutlass_glu::detail

@@ -1,44 +1,41 @@
+#include "validate.h"
+
 #include <strings.h>
 
+#include <algorithm>
+#include <cstring>
 #include <string>
 
 #include "catalog.h"
-#include "error.h"
-#include "problem.h"
+#include "region.h"
 
 namespace cutlass_glu::detail {
 namespace {
 
 constexpr Status kInvalid = Status::kInvalidArgument;
 
-// The size of ForwardArgs in the first release. Fields appended later take their defaults for such callers.
-constexpr size_t kFirstStructSize = offsetof(ForwardArgs, workspace_bytes) + sizeof(size_t);
-
-// One argument's memory.
-struct Region {
-  const char* name;
-  const void* data;
-  int64_t rows, columns, stride;
-
-  bool empty() const { return data == nullptr || rows == 0 || columns == 0; }
-  __int128 begin() const { return reinterpret_cast<uintptr_t>(data); }
-  __int128 end() const { return begin() + (__int128{rows - 1} * stride + columns) * kElementBytes; }
-};
+// Fields that were appended after the caller was compiled take their defaults.
+template <class Args>
+Args completed(const Args& given) {
+  constexpr size_t kFirstSize =
+      offsetof(Args, workspace_bytes) + sizeof(size_t);  // Of each struct, as released.
+  if (given.struct_size < kFirstSize || given.struct_size > sizeof(Args)) {
+    fail(kInvalid, "struct_size is ", given.struct_size, "; expected ", sizeof(Args),
+         " (is the header newer than the library?)");
+  }
+  Args args;
+  std::memcpy(static_cast<void*>(&args), &given, given.struct_size);
+  if (args.dtype != DataType::kFloat16 && args.dtype != DataType::kBFloat16) {
+    fail(kInvalid, "dtype is ", static_cast<int>(args.dtype), "; expected kFloat16 or kBFloat16");
+  }
+  return args;
+}
 
 void check_extent(const char* name, int64_t extent) {
   if (extent < 0) fail(kInvalid, name, " is ", extent, "; expected 0 or more");
   if (extent > kMaxExtent) {
     fail(Status::kUnsupportedProblem, name, " is ", extent, "; the limit is ", kMaxExtent);
   }
-}
-
-Region checked_matrix(const char* name, const void* data, int64_t rows, int64_t columns, int64_t stride) {
-  if (stride == 0) stride = columns;
-  if (stride < columns || stride > kMaxStride) {
-    fail(kInvalid, name, "_stride is ", stride, "; expected 0, or from ", columns, " to ", kMaxStride);
-  }
-  if (data == nullptr && rows > 0 && columns > 0) fail(kInvalid, name, " is null");
-  return {name, data, rows, columns, stride};
 }
 
 Operand checked_operand(const Region& matrix) {
@@ -48,15 +45,6 @@ Operand checked_operand(const Region& matrix) {
   }
   // A lone row's stride is never stepped, but a tensor map still wants it aligned.
   return {matrix.data, round_up<int64_t>(matrix.stride, kRowAlignment)};
-}
-
-bool overlap(const Region& a, const Region& b) {
-  if (a.empty() || b.empty() || a.end() <= b.begin() || b.end() <= a.begin()) return false;
-  if (a.stride != b.stride) return true;
-  // Column blocks of one wider matrix interleave without touching.
-  const __int128 pitch = a.stride * kElementBytes;
-  const __int128 offset = ((b.begin() - a.begin()) % pitch + pitch) % pitch;
-  return offset < a.columns * kElementBytes || offset + b.columns * kElementBytes > pitch;
 }
 
 int find_gate(const char* activation) {
@@ -90,16 +78,11 @@ void split_merged(Layout layout, Problem& problem) {
   problem.output.bias_stride = step;
 }
 
-}  // namespace
+struct Inputs {
+  Region x, w, v, b, c;
+};
 
-Problem validate(const ForwardArgs& args) {
-  if (args.struct_size < kFirstStructSize || args.struct_size > sizeof(ForwardArgs)) {
-    fail(kInvalid, "struct_size is ", args.struct_size, "; expected ", sizeof(ForwardArgs),
-         " (is the header newer than the library?)");
-  }
-  if (args.dtype != DataType::kFloat16 && args.dtype != DataType::kBFloat16) {
-    fail(kInvalid, "dtype is ", static_cast<int>(args.dtype), "; expected kFloat16 or kBFloat16");
-  }
+Inputs checked_inputs(const ForwardArgs& args) {
   if (args.layout < Layout::kSplit || args.layout > Layout::kInterleaved) {
     fail(kInvalid, "layout is ", static_cast<int>(args.layout), ", which is no Layout");
   }
@@ -112,26 +95,77 @@ Problem validate(const ForwardArgs& args) {
     fail(kInvalid, "c is set; expected null with a merged layout, where b holds both biases");
 
   const int64_t w_rows = merged ? 2 * args.n : args.n;
-  const Region x = checked_matrix("x", args.x, args.m, args.k, args.x_stride);
-  const Region w = checked_matrix("w", args.w, w_rows, args.k, args.w_stride);
-  const Region v = checked_matrix("v", args.v, merged ? 0 : args.n, args.k, args.v_stride);
-  const Region y = checked_matrix("y", args.y, args.m, args.n, args.y_stride);
-  const Region b{"b", args.b, 1, w_rows, w_rows};
-  const Region c{"c", args.c, 1, args.n, args.n};
-  for (const Region* region : {&x, &w, &v, &b, &c, &y}) {
-    if (region->begin() % kElementBytes != 0) fail(kInvalid, region->name, " has an odd address");
-    if (region != &y && overlap(*region, y)) fail(kInvalid, "y overlaps ", region->name);
-  }
+  return {required_matrix("x", args.x, args.m, args.k, args.x_stride),
+          required_matrix("w", args.w, w_rows, args.k, args.w_stride),
+          required_matrix("v", args.v, merged ? 0 : args.n, args.k, args.v_stride),
+          optional_matrix("b", args.b, 1, w_rows), optional_matrix("c", args.c, 1, args.n)};
+}
 
+Problem problem_of(const ForwardArgs& args, const Inputs& inputs) {
   Problem problem{args.dtype,
                   {args.m, args.n, args.k},
-                  checked_operand(x),
-                  checked_operand(w),
-                  checked_operand(v),
-                  {args.y, y.stride, args.b, args.c, 1, find_gate(args.activation), static_cast<int>(args.m),
+                  checked_operand(inputs.x),
+                  checked_operand(inputs.w),
+                  checked_operand(inputs.v),
+                  {nullptr, 0, args.b, args.c, 1, find_gate(args.activation), static_cast<int>(args.m),
                    static_cast<int>(args.n)}};
-  if (merged) split_merged(args.layout, problem);
+  if (args.layout != Layout::kSplit) split_merged(args.layout, problem);
   return problem;
+}
+
+}  // namespace
+
+Problem validate_inputs(const ForwardArgs& args) { return problem_of(args, checked_inputs(args)); }
+
+Problem validate(const ForwardArgs& given) {
+  const ForwardArgs args = completed(given);
+  const Inputs inputs = checked_inputs(args);
+  const bool saves = args.gate || args.value;
+  const Region y = required_matrix("y", args.y, args.m, args.n, args.y_stride);
+  const Region gate = required_matrix("gate", args.gate, saves ? args.m : 0, args.n, args.gate_stride);
+  const Region value = required_matrix("value", args.value, saves ? args.m : 0, args.n, args.value_stride);
+  check_apart({y, gate, value}, {inputs.x, inputs.w, inputs.v, inputs.b, inputs.c});
+
+  Problem problem = problem_of(args, inputs);
+  problem.output.y = args.y;
+  problem.output.stride = y.stride;
+  if (saves) {
+    problem.pass = Pass::kSave;
+    problem.traffic = {{}, {{args.gate, gate.stride}, {args.value, value.stride}, {args.y, y.stride}}};
+  }
+  return problem;
+}
+
+GateBackward validate(const GateBackwardArgs& given) {
+  const GateBackwardArgs args = completed(given);
+  const int64_t m = args.m, n = args.n;
+  check_extent("m", m);
+  check_extent("n", n);
+  const Region dy = required_matrix("dy", args.dy, m, n, args.dy_stride);
+  const Region gate = required_matrix("gate", args.gate, m, n, args.gate_stride);
+  const Region value = required_matrix("value", args.value, m, n, args.value_stride);
+  const Region d_gate = optional_matrix("d_gate", args.d_gate, m, n, args.d_gate_stride);
+  const Region d_value = optional_matrix("d_value", args.d_value, m, n, args.d_value_stride);
+  const Region y = optional_matrix("y", args.y, m, n, args.y_stride);
+
+  GateBackward pass{args.dtype == DataType::kFloat16 ? Scalar::kFloat16 : Scalar::kBFloat16,
+                    find_gate(args.activation),
+                    m,
+                    n,
+                    {args.gate, gate.stride, 1},
+                    {args.value, value.stride, 1},
+                    {args.dy, dy.stride, 1},
+                    {{args.d_gate, d_gate.stride}, {args.d_value, d_value.stride}, {args.y, y.stride}},
+                    {args.db, args.dc},
+                    args.workspace};
+  pass.workspace_bytes = args.workspace ? std::min(args.workspace_bytes, workspace_bytes(pass)) : 0;
+  const auto used = static_cast<int64_t>(pass.workspace_bytes);
+  const Region workspace{"workspace", args.workspace, 1, used, used, 1};
+  if (workspace.begin() % sizeof(float) != 0) fail(kInvalid, "workspace is not on a 4-byte boundary");
+  check_apart({d_gate, d_value, y, optional_matrix("db", args.db, 1, n), optional_matrix("dc", args.dc, 1, n),
+               workspace},
+              {dy, gate, value});
+  return pass;
 }
 
 }  // namespace cutlass_glu::detail

@@ -10,6 +10,7 @@ namespace {
 
 using namespace cutlass_glu::detail;
 
+constexpr Pass kForward = Pass::kForward;
 constexpr int kKb = 1024, kMb = 1024 * 1024;
 constexpr Device kH200{90, 132, 228 * kKb, 60 * kMb, 4.8e6};
 constexpr Device kH100Pcie{90, 114, 228 * kKb, 50 * kMb, 2.0e6};
@@ -28,6 +29,8 @@ void expect_sound(const Plan& plan, const Extents& extents, const Device& device
                         ceil_div<int64_t>(extents.n, plan.tile_n * cluster.n) * cluster.size();
   EXPECT(plan.tile_m > 0 && plan.tile_m <= kernel.tile_m && plan.tile_n > 0 && plan.tile_n <= kernel.tile_n);
   EXPECT(plan.group_m > 0 && plan.blocks > 0 && plan.blocks % cluster.size() == 0 && tiles < INT32_MAX);
+  EXPECT(int64_t{plan.tile_rows} * plan.tile_columns * cluster.size() == tiles);
+  EXPECT(kernel.pass == kForward || (plan.tile_m == kernel.tile_m && plan.tile_n == kernel.tile_n));
   EXPECT(std::isfinite(plan.microseconds) && plan.microseconds > 0);
   switch (kernel.schedule) {
     case Schedule::kPingpong:
@@ -56,7 +59,10 @@ void test_random_problems() {
       const double bits = trial % 2 ? 15 : 31;
       const Extents extents{extent(bits), extent(bits), extent(bits)};
       // Every y that fits in a terabyte has a plan.
-      EXPECT(best_plan(extents, device) || double(extents.m) * extents.n > 0x1p39);
+      for (const Pass pass : {kForward, Pass::kSave, Pass::kRecompute}) {
+        const auto plan = best_plan(pass, extents, device);
+        EXPECT(plan ? plan->kernel->pass == pass : double(extents.m) * extents.n > 0x1p39);
+      }
       for (const Kernel& kernel : kernels()) {
         if (const auto plan = plan_with(kernel, extents, device)) expect_sound(*plan, extents, device);
       }
@@ -66,17 +72,17 @@ void test_random_problems() {
 
 void test_edges() {
   const Device device{min_capability(), 108, 164 * kKb, 40 * kMb, 2.0e6};
-  EXPECT(best_plan({0, 64, 64}, device).value().blocks == 0);
-  EXPECT(best_plan({64, 0, 0}, device).value().blocks == 0);
-  EXPECT(best_plan({64, 64, 0}, device).value().kernel->schedule == Schedule::kMultistage);
-  EXPECT(!best_plan({64, 64, 64}, kT4));
-  EXPECT(fallback_microseconds({4096, 1280, 320}, kB200) < 1);
+  EXPECT(best_plan(kForward, {0, 64, 64}, device).value().blocks == 0);
+  EXPECT(best_plan(kForward, {64, 0, 0}, device).value().blocks == 0);
+  EXPECT(best_plan(kForward, {64, 64, 0}, device).value().kernel->schedule == Schedule::kMultistage);
+  EXPECT(!best_plan(kForward, {64, 64, 64}, kT4));
+  EXPECT(fallback_microseconds(kForward, {4096, 1280, 320}, kB200) < 1);
 }
 
 // The fusion saves a pass over y, which outweighs cuBLAS's faster mainloop only where K is short.
 void test_choices_on_ampere() {
   const auto kernel_wins = [](Extents extents) {
-    return best_plan(extents, kA100).value().microseconds < fallback_microseconds(extents, kA100);
+    return best_plan(kForward, extents, kA100).value().microseconds < fallback_microseconds(kForward, extents, kA100);
   };
   EXPECT(kernel_wins({8192, 1280, 320}) && kernel_wins({1, 14336, 4096}));
   EXPECT(!kernel_wins({8192, 28672, 8192}));
@@ -84,7 +90,7 @@ void test_choices_on_ampere() {
 
 void test_choices_on_hopper() {
   const auto plan = [](Extents extents, const Device& device = kH200) {
-    return best_plan(extents, device).value();
+    return best_plan(kForward, extents, device).value();
   };
 
   // Few tokens: nearly every SM streams weights, by splitting K if N is narrow.
@@ -104,7 +110,7 @@ void test_choices_on_hopper() {
   }
 
   for (const Extents& extents : {Extents{1, 8192, 2048}, {100, 1365, 512}, {16384, 14336, 4096}}) {
-    EXPECT(plan(extents).microseconds < fallback_microseconds(extents, kH200));
+    EXPECT(plan(extents).microseconds < fallback_microseconds(kForward, extents, kH200));
   }
 }
 

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "expect.h"
-#include "problem.h"
+#include "validate.h"
 
 namespace {
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,9 +16,9 @@ from .._arguments import DTYPES, find_activation
 from .._backend import current_backend
 from .._library import MISSING
 from .._reference import eager, random_layer
-from . import planner_check, report
+from . import planner_check, report, training
 from .info import version
-from .measure import OURS, measure
+from .measure import OURS, Result, measure
 from .peers import PEERS, installed_peers
 from .suites import CASES, SUITES, Case, random_cases
 from .timing import ROUNDS, host_race, peak_bandwidth
@@ -47,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="for --random")
     add("--activation", help="default: each suite's own, and otherwise silu")
     add("--bias", action="store_true", help="give every shape biases")
+    add("--training", action="store_true", help="time a training step of the whole MLP on every shape")
     add("--dtype", choices=_DTYPES, default="bfloat16")
     add("--peers", nargs="*", choices=PEERS, help="default: all that are installed")
     add(
@@ -67,12 +69,17 @@ def _cases(arguments: argparse.Namespace, device: str) -> list[Case]:
         raise RuntimeError("there is no GPU, and the suites are too large for a CPU; give --shape M K N")
     activation = arguments.activation and find_activation(arguments.activation).name
     return [
-        replace(case, activation=activation or case.activation, bias=arguments.bias or case.bias)
+        replace(
+            case,
+            activation=activation or case.activation,
+            bias=arguments.bias or case.bias,
+            training=arguments.training or case.training,
+        )
         for case in cases or CASES
     ]
 
 
-def _check_request(arguments: argparse.Namespace, device: str) -> None:
+def _check_request(arguments: argparse.Namespace, cases: list[Case], device: str) -> None:
     """Fails before the run, not after minutes of it."""
     for path in (arguments.json, arguments.plot):
         if path and (path.is_dir() or not path.parent.is_dir()):
@@ -85,6 +92,8 @@ def _check_request(arguments: argparse.Namespace, device: str) -> None:
         raise RuntimeError(
             "--planner needs a GPU, a build with kernels and a 16-bit dtype, and draws no plot"
         )
+    if (arguments.plot or arguments.planner) and all(case.training for case in cases):
+        raise ValueError("--plot and --planner are for the forward, and only training was asked for")
     if absent := set(arguments.peers or ()) - set(installed_peers(device)):
         raise RuntimeError(f"not installed, or in need of a GPU: {', '.join(sorted(absent))}")
 
@@ -100,33 +109,49 @@ def _host_times(dtype: torch.dtype) -> dict[str, float]:
     )
 
 
+def _progress(cases: list[Case]) -> Iterable[Case]:
+    return tqdm(cases, unit="shape", leave=False)
+
+
+def _forward_record(results: list[Result], dtype: torch.dtype, device: str) -> dict[str, Any]:
+    host, peak = (_host_times(dtype), peak_bandwidth()) if device == "cuda" else (None, None)
+    print(f"\nThe forward: microseconds a call\n\n{report.table(results, peak)}")
+    if host and peak:
+        print(f"\nBandwidth is a share of the measured peak, {peak / 1e6:.2f} TB/s.")
+        ours, op, theirs = host[OURS], host["op"], host["eager"]
+        print(f"Host microseconds a call: glu {ours:.1f}, the op {op:.1f}, four eager ops {theirs:.1f}.")
+    return {"host_microseconds": host, "peak_bytes_per_microsecond": peak, "results": [*map(asdict, results)]}
+
+
 def run(arguments: argparse.Namespace) -> int:
     device, dtype = "cuda" if torch.cuda.is_available() else "cpu", _DTYPES[arguments.dtype]
-    _check_request(arguments, device)
-    cases = tqdm(_cases(arguments, device), unit="shape", leave=False)
+    cases = _cases(arguments, device)
+    _check_request(arguments, cases, device)
+    forward_cases = [case for case in cases if not case.training]
+    training_cases = [case for case in cases if case.training and not arguments.planner]
+    peers = installed_peers(device) if arguments.peers is None else arguments.peers
     card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     title = f"{card}, torch {torch.__version__}, {arguments.dtype}, backend {current_backend()}"
-    record: dict[str, Any] = {"version": version(), "setup": title}
+    record: dict[str, Any] = {"version": version(), "setup": title, "results": []}
     torch.manual_seed(0)
+    print(title)
 
     if arguments.planner:
-        verdicts = [planner_check.check_planner(case, dtype, arguments.rounds) for case in cases]
+        verdicts = [
+            planner_check.check_planner(case, dtype, arguments.rounds) for case in _progress(forward_cases)
+        ]
         record["results"] = [*map(asdict, verdicts)]
-        print(f"{title}\n\n{planner_check.summary(verdicts)}")
-    else:
-        peers = installed_peers(device) if arguments.peers is None else arguments.peers
-        host, peak = (_host_times(dtype), peak_bandwidth()) if device == "cuda" else (None, None)
-        results = [measure(case, dtype, device, peers, arguments.rounds) for case in cases]
-        record |= {
-            "host_microseconds": host,
-            "peak_bytes_per_microsecond": peak,
-            "results": [*map(asdict, results)],
-        }
-        print(f"{title}; microseconds a call\n\n{report.table(results, peak)}")
-        if host and peak:
-            print(f"\nBandwidth is a share of the measured peak, {peak / 1e6:.2f} TB/s.")
-            ours, op, theirs = host[OURS], host["op"], host["eager"]
-            print(f"Host microseconds a call: glu {ours:.1f}, the op {op:.1f}, four eager ops {theirs:.1f}.")
+        print(f"\n{planner_check.summary(verdicts)}")
+    elif forward_cases:
+        results = [measure(case, dtype, device, peers, arguments.rounds) for case in _progress(forward_cases)]
+        record |= _forward_record(results, dtype, device)
+    if training_cases:
+        steps = [
+            training.measure_training(case, dtype, device, peers, arguments.rounds)
+            for case in _progress(training_cases)
+        ]
+        record["training"] = [*map(asdict, steps)]
+        print(f"\n{training.summary(steps)}")
     if arguments.json:
         arguments.json.write_text(json.dumps(record, indent=1) + "\n")
     if arguments.plot:

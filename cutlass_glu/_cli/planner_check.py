@@ -10,7 +10,8 @@ import torch
 
 from .. import backend, explain, glu
 from .._backend import forced_kernel
-from .._library import native
+from .._codegen.tiles import Pass
+from .._library import describe_gpu, native
 from .measure import rotating_layers
 from .report import markdown
 from .suites import Case
@@ -39,8 +40,14 @@ def check_planner(case: Case, dtype: torch.dtype, rounds: int) -> Verdict:
 
         return run
 
-    device = native.describe_device(torch.cuda.current_device())
-    plans = [native.plan(case.m, case.n, case.k, device, index) for index in range(len(native.KERNELS))]
+    device = describe_gpu(torch.cuda.current_device())
+    if isinstance(device, str):
+        raise RuntimeError(device)
+    plans = [
+        native.plan(purpose, case.m, case.n, case.k, device, index)
+        for index, purpose in enumerate(native.KERNEL_PASSES)
+        if purpose == Pass.FORWARD
+    ]
     estimates = {plan.kernel: plan.microseconds for plan in plans if plan}
     if not estimates:
         raise RuntimeError("the build has no kernel for this GPU")

@@ -14,6 +14,7 @@ class Case:
     n: int
     activation: str = "silu"
     bias: bool = False
+    training: bool = False
 
 
 CASES = [
@@ -32,6 +33,10 @@ CASES = [
     Case("odd", "Qwen2.5-VL vision", 4096, 1280, 3420, bias=True),
     Case("odd", "EVA02-L", 4096, 1024, 2730, bias=True),
     Case("odd", "1B Llama", 4096, 2048, 5461),
+    Case("training", "7-8B language model", 8192, 4096, 14336, training=True),
+    Case("training", "1B language model", 8192, 2048, 8192, training=True),
+    Case("training", "0.5B language model", 8192, 896, 4864, training=True),
+    Case("training-odd", "1B Llama", 4096, 2048, 5461, training=True),
 ]
 SUITES = tuple(dict.fromkeys(case.suite for case in CASES))
 

@@ -1,5 +1,6 @@
 """Times contenders against each other."""
 
+import itertools
 import math
 import random
 import statistics
@@ -27,15 +28,33 @@ def rotation_length(layer: Tensors) -> int:
     return min(max(2, math.ceil(4 * cache / size)), _MAX_ROTATION)
 
 
-def _gpu_milliseconds(graph: torch.cuda.CUDAGraph, replays: int) -> float:
+def _gpu_milliseconds(run: Callable[[], object], repeats: int) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    graph.replay()  # Keeps the GPU busy while the timed replays are queued.
+    run()  # Keeps the GPU busy while the timed runs are queued.
     start.record()
-    for _ in range(replays):
-        graph.replay()
+    for _ in range(repeats):
+        run()
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end))
+
+
+def _gpu_timer(run: Callable[[], object], calls: int, window_ms: float) -> Callable[[], float]:
+    """Each `run` makes `calls` calls."""
+    repeats = math.ceil(window_ms / _gpu_milliseconds(run, 1))
+
+    def microseconds() -> float:
+        nonlocal repeats
+        while (elapsed := _gpu_milliseconds(run, repeats)) < window_ms:
+            repeats = math.ceil(1.1 * repeats * window_ms / elapsed)
+        return 1e3 * elapsed / (repeats * calls)
+
+    return microseconds
+
+
+def _eager_timer(contender: Contender, rotation: int, window_ms: float) -> Callable[[], float]:
+    indices = itertools.cycle(range(rotation))
+    return _gpu_timer(lambda: contender(next(indices)), 1, window_ms)
 
 
 def _graph_timer(
@@ -54,20 +73,11 @@ def _graph_timer(
 
     contender(0)
     calls, graph = rotation, capture(rotation)
-    graph_ms = _gpu_milliseconds(graph, 1)
     # A graph must be long enough that starting it is no part of the time.
-    if (repeats := math.ceil(0.4 / graph_ms)) > 1:
+    if (repeats := math.ceil(0.4 / _gpu_milliseconds(graph.replay, 1))) > 1:
         calls *= repeats
-        graph, graph_ms = capture(calls), graph_ms * repeats
-    replays = math.ceil(window_ms / graph_ms)
-
-    def microseconds() -> float:
-        nonlocal replays
-        while (elapsed := _gpu_milliseconds(graph, replays)) < window_ms:
-            replays = math.ceil(1.1 * replays * window_ms / elapsed)
-        return 1e3 * elapsed / (replays * calls)
-
-    return microseconds
+        graph = capture(calls)
+    return _gpu_timer(graph.replay, calls, window_ms)
 
 
 def _wall_timer(contender: Contender, rotation: int, window_ms: float) -> Callable[[], float]:
@@ -99,12 +109,12 @@ def race(
     device: str,
     rounds: int = ROUNDS,
     window_ms: float = WINDOW_MS,
+    graphs: bool = True,
 ) -> dict[str, float]:
-    """Median microseconds a call, over shuffled rounds. On a GPU these are CUDA-graph replays."""
-    if device != "cuda":
-        return _medians(
-            {name: _wall_timer(run, rotation, window_ms) for name, run in contenders.items()}, rounds
-        )
+    """Median microseconds a call, over shuffled rounds. On a GPU these are by default CUDA-graph replays."""
+    if device != "cuda" or not graphs:
+        timer = _eager_timer if device == "cuda" else _wall_timer
+        return _medians({name: timer(run, rotation, window_ms) for name, run in contenders.items()}, rounds)
     torch.cuda.synchronize()
     with torch.cuda.stream(_capture_streams.setdefault(torch.cuda.current_device(), torch.cuda.Stream())):
         pool = torch.cuda.graph_pool_handle()

@@ -1,7 +1,7 @@
 """The built-in activations, each defined once.
 
-The generator parses these functions into C++ visitors, and the plain fallback calls them on tensors. A body
-may use local variables, numbers, `+ - * /` and the functions of `Ops`.
+The generator parses these functions into C++ visitors and their derivatives, and the plain fallback calls
+them on tensors. A body may use local variables, numbers, `+ - * /` and the functions of `Ops`.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ Value: TypeAlias = Any  # A tensor in Python, a scalar in C++.
 
 
 class Ops(Protocol):
-    """Implemented in cpp/src/kernels/math.cuh, and for tensors in _fallback.py."""
+    """Implemented in cpp/src/kernels/math.cuh, for tensors in _plain.py, and for slopes in derivatives.py."""
 
     def relu(self, x: Value) -> Value: ...
     def tanh(self, x: Value) -> Value: ...

@@ -9,7 +9,7 @@ from typing import Any
 import cutlass_library as library
 from cutlass_library.gemm_operation import EmitGemmUniversal3xInstance, GemmOperation
 
-from .tiles import Schedule, Tile
+from .tiles import Pass, Schedule, Tile
 
 # Importing the frontend creates compiled_cache.db in the current directory.
 _start = os.getcwd()
@@ -84,15 +84,16 @@ class _InstanceEmitter(EmitGemmUniversal3xInstance):  # type: ignore[misc]
         super().__init__()
         self.epilogue_functor = _GatesFunctor()
         warps = "cute::Shape<cute::_{}, cute::_{}>, ".format(*tile.warps) if tile.schedule.arch == 80 else ""
+        purpose = "" if tile.schedule is Schedule.DECODE else f", {tile.purpose.enumerator}"
         self.gemm_template = f"""
-struct ${{operation_name}} : sm{tile.schedule.arch}::{tile.schedule.template}<
+struct ${{operation_name}}_{tile.purpose.name.lower()} : sm{tile.schedule.arch}::{tile.schedule.template}<
     ${{element_a}},
     cute::Shape<cute::Int<${{tile_shape_m}}>, cute::Int<${{tile_shape_n}}>, cute::Int<${{tile_shape_k}}>>,
     ${{stages}},
-    {warps}${{epilogue_functor}}> {{}};
+    {warps}${{epilogue_functor}}{purpose}> {{}};
 
 void {launcher}(const Problem& problem, const Plan& plan, Stream stream) {{
-  launch_op<${{operation_name}}>(problem, plan, stream);
+  launch_op<${{operation_name}}_{tile.purpose.name.lower()}>(problem, plan, stream);
 }}
 """
 
@@ -104,7 +105,7 @@ def emit_instance(tile: Tile, dtype: str, launcher: str) -> str:
     instruction = {
         Schedule.MULTISTAGE: [16, 8, 16],
         Schedule.DECODE: [64, tile.m, 16],
-    }.get(tile.schedule, [64, 2 * tile.n, 16])
+    }.get(tile.schedule, [64, tile.n if tile.purpose is Pass.DOWN else 2 * tile.n, 16])
     description = library.TileDescription(
         [tile.m, tile.n, tile.k],
         tile.stages,

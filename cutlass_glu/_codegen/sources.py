@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from .activations import Activation
 from .cutlass_api import DTYPES, emit_instance
-from .tiles import Cluster, Tile
+from .tiles import Cluster, Pass, Tile
 from .visitors import emit_gates
 
 
@@ -27,6 +27,7 @@ def _kernel_row(tile: Tile, cluster: Cluster, min_capability: int) -> str:
     name = tile.name if cluster == (1, 1, 1) else "{}_cluster{}x{}x{}".format(tile.name, *cluster)
     fields = [
         f'"{name}"',
+        tile.purpose.enumerator,
         f"Schedule::k{tile.schedule.label.title()}",
         f"{tile.m}, {tile.n}, {tile.k}, {tile.stages}",
         "{{{}, {}, {}}}".format(*cluster),
@@ -65,14 +66,16 @@ def generate(
     """File names and their text. The name of a kernel source starts with the architecture that it needs."""
     tiles = [tile for tile in tiles if tile.schedule.arch != 90 or 90 in architectures]
     files = {
-        "gates.cuh": "#pragma once\n" + _file(["cutlass/functional.h"], emit_gates(activations)),
+        "gates.cuh": "#pragma once\n"
+        + _file(["cutlass/functional.h", "kernels/math.cuh"], emit_gates(activations)),
         "catalog.cpp": _file(["catalog.h"], _catalog(activations, tiles, min(architectures))),
     }
-    # One source for each template and dtype: few, since CuTe is slow to parse, yet enough to share out.
-    groups: dict[tuple[int, str], list[Tile]] = defaultdict(list)
+    # One source for each template, use and dtype: few, since CuTe is slow to parse, yet enough to share out.
+    groups: dict[tuple[int, str, str], list[Tile]] = defaultdict(list)
     for tile in tiles:
-        groups[tile.schedule.arch, tile.schedule.header].append(tile)
-    for (arch, header), members in groups.items():
+        use = "forward" if tile.purpose is Pass.FORWARD else "training"
+        groups[tile.schedule.arch, tile.schedule.header, use].append(tile)
+    for (arch, header, use), members in groups.items():
         includes = [
             f"kernels/sm{arch}/{header}.cuh",
             "cutlass/gemm/collective/collective_builder_decl.hpp",
@@ -81,5 +84,5 @@ def generate(
         ]
         for dtype in DTYPES:
             instances = "".join(emit_instance(tile, dtype, _launcher(tile, dtype)) for tile in members)
-            files[f"sm{arch}_{header}_{dtype}.cu"] = _file(includes, instances)
+            files[f"sm{arch}_{header}_{use}_{dtype}.cu"] = _file(includes, instances)
     return files

@@ -1,7 +1,7 @@
 """The tile table: every kernel in the library is one row here, with one of the row's clusters."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
 
 
 class Schedule(Enum):
@@ -16,6 +16,19 @@ class Schedule(Enum):
         self.header = header
         self.template = template
         self.label = label
+
+
+class Pass(IntEnum):
+    """What a kernel computes; see `Pass` in problem.h."""
+
+    FORWARD = 0
+    SAVE = 1
+    RECOMPUTE = 2
+    DOWN = 3
+
+    @property
+    def enumerator(self) -> str:
+        return f"Pass::k{self.name.title()}"
 
 
 Cluster = tuple[int, int, int]  # Thread blocks along M, N and K.
@@ -37,10 +50,12 @@ class Tile:
     stages: int
     clusters: tuple[Cluster, ...] = ALONE
     warps: tuple[int, int] = (4, 1)  # Along M and N; fixed by wgmma on Hopper.
+    purpose: Pass = Pass.FORWARD
 
     @property
     def name(self) -> str:
-        return f"sm{self.schedule.arch}_{self.schedule.label}_{self.m}x{self.n}x{self.k}"
+        purpose = "" if self.purpose is Pass.FORWARD else f"_{self.purpose.name.lower()}"
+        return f"sm{self.schedule.arch}_{self.schedule.label}{purpose}_{self.m}x{self.n}x{self.k}"
 
 
 TILES = [
@@ -71,4 +86,17 @@ TILES = [
     Tile(Schedule.MULTISTAGE, 128, 64, 64, 3, warps=(2, 4)),
     Tile(Schedule.MULTISTAGE, 64, 32, 64, 4, warps=(2, 2)),
     Tile(Schedule.MULTISTAGE, 16, 32, 64, 4, warps=(1, 4)),
+    # Training has many tokens, so a few tiles serve. Those that read in the epilogue give it a stage.
+    Tile(Schedule.PINGPONG, 128, 96, 64, 5, ALONE + SHARED_X + SHARED_WEIGHTS, purpose=Pass.SAVE),
+    Tile(Schedule.PINGPONG, 128, 64, 64, 6, ALONE + SHARED_X, purpose=Pass.SAVE),
+    Tile(Schedule.PINGPONG, 64, 32, 64, 12, purpose=Pass.SAVE),
+    Tile(Schedule.MULTISTAGE, 128, 64, 32, 3, warps=(2, 2), purpose=Pass.SAVE),
+    Tile(Schedule.PINGPONG, 128, 96, 64, 4, ALONE + SHARED_X, purpose=Pass.RECOMPUTE),
+    Tile(Schedule.PINGPONG, 128, 64, 64, 5, purpose=Pass.RECOMPUTE),
+    Tile(Schedule.PINGPONG, 64, 64, 64, 8, purpose=Pass.RECOMPUTE),
+    Tile(Schedule.MULTISTAGE, 128, 64, 32, 3, warps=(2, 2), purpose=Pass.RECOMPUTE),
+    # With one weight, the same registers hold twice the columns.
+    Tile(Schedule.PINGPONG, 128, 192, 64, 4, ALONE + SHARED_X, purpose=Pass.DOWN),
+    Tile(Schedule.PINGPONG, 128, 128, 64, 5, ALONE + SHARED_X, purpose=Pass.DOWN),
+    Tile(Schedule.PINGPONG, 64, 128, 64, 7, purpose=Pass.DOWN),
 ]

@@ -2,11 +2,15 @@
 
 import ast
 import inspect
+import operator
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import cast
 
-from .activations import Activation, Ops
-from .cutlass_api import parse_epilogue
+from .activations import Activation, Ops, Value
+from .cutlass_api import Node, parse_epilogue
+from .derivatives import Dual, DualOps, SlopeOps
+from .expressions import Expression, FunctionBody
 
 _INPUTS = ("accum", "accum_v", "b", "c")
 _ARITIES = {
@@ -69,26 +73,54 @@ def _epilogue(activation: Activation) -> ast.FunctionDef:
     return epilogue
 
 
-def emit_visitor(activation: Activation, struct: str) -> str:
-    values: dict[str, str] = {}
-    lines: list[str] = []
-    for node in parse_epilogue(_epilogue(activation)):
-        arguments = ", ".join(values[name] for name in node.inputs)
-        if node.functor or node.function:
-            callee = f"{node.functor}<T>{{}}" if node.functor else f"Math::{node.function}"
-            values[node.name] = f"t{len(lines)}"
-            lines.append(f"    const T {values[node.name]} = {callee}({arguments});\n")
+_ARITHMETIC = {
+    "cutlass::plus": operator.add,
+    "cutlass::minus": operator.sub,
+    "cutlass::multiplies": operator.mul,
+    "cutlass::divides": operator.truediv,
+}
+
+
+def _evaluate(dag: Sequence[Node], inputs: Mapping[str, Value], ops: object) -> Value:
+    values = dict(inputs)
+    for node in dag:
+        arguments = [values[name] for name in node.inputs]
+        if node.functor:
+            values[node.name] = _ARITHMETIC[node.functor](*arguments)
+        elif node.function:
+            values[node.name] = getattr(ops, node.function)(*arguments)
         elif node.constant is not None:
-            values[node.name] = f"T({node.constant!r})"
-        else:
-            values[node.name] = arguments or node.name
+            values[node.name] = node.constant
+        elif arguments:
+            (values[node.name],) = arguments
+    return values["D"]
+
+
+def _member(result_type: str, name: str, body: FunctionBody, *results: Value) -> str:
+    return (
+        "  template <class Math, class T = typename Math::Scalar>\n"
+        f"  CUTLASS_DEVICE static {result_type} {name}({', '.join(f'T {name}' for name in _INPUTS)}) {{\n"
+        f"{body.returning(*results)}"
+        "  }\n"
+    )
+
+
+def emit_visitor(activation: Activation, struct: str) -> str:
+    """A struct whose `visit` gives y, and whose `differentiate` adds y's slope along each branch."""
+    dag = parse_epilogue(_epilogue(activation))
+    body = FunctionBody()
+    inputs = {name: Expression(name, body) for name in _INPUTS}
+    y = _evaluate(dag, inputs, body)
+
+    def along(accumulator: str) -> Value:
+        duals = {name: Dual(value, int(name == accumulator)) for name, value in inputs.items()}
+        return _evaluate(dag, duals, DualOps(cast(SlopeOps, body)))
+
+    gate, value = along("accum"), along("accum_v")
     return (
         f"struct {struct} {{\n"
-        "  template <class Math, class T = typename Math::Scalar>\n"
-        f"  CUTLASS_DEVICE static T visit({', '.join(f'T {name}' for name in _INPUTS)}) {{\n"
-        f"{''.join(lines)}"
-        f"    return {values['D']};\n"
-        "  }\n"
+        f"{_member('T', 'visit', body, y)}"
+        f"{_member('Slopes<T>', 'differentiate', body, gate.value, gate.slope, value.slope)}"
         "};\n"
     )
 

@@ -64,6 +64,47 @@ struct ForwardArgs {
   // Optional scratch memory; see workspace_size().
   void* workspace = nullptr;
   size_t workspace_bytes = 0;
+
+  // For training: the same launch also stores the two branches, which gate_backward() needs. Set both or
+  // neither.
+  void* gate = nullptr;   // [m, n]: x w^T + b
+  void* value = nullptr;  // [m, n]: x v^T + c
+  int64_t gate_stride = 0;
+  int64_t value_stride = 0;
+};
+
+// From the gradient of y to those of the branches and the biases. The rest of the backward is plain GEMMs:
+// dx = d_gate w + d_value v,  dw = d_gate^T x,  dv = d_value^T x.
+struct GateBackwardArgs {
+  size_t struct_size = sizeof(GateBackwardArgs);
+
+  DataType dtype = DataType::kBFloat16;
+  const char* activation = "silu";
+
+  int64_t m = 0;
+  int64_t n = 0;
+
+  const void* dy = nullptr;     // [m, n]
+  const void* gate = nullptr;   // [m, n], from forward()
+  const void* value = nullptr;  // [m, n], from forward()
+
+  // Each result is optional, and must overlap neither an input nor another result.
+  void* d_gate = nullptr;   // [m, n]
+  void* d_value = nullptr;  // [m, n]
+  void* y = nullptr;        // [m, n], rebuilt from the branches, so that it need not be kept
+  void* db = nullptr;       // [n]: the column sums of d_gate
+  void* dc = nullptr;       // [n]: the column sums of d_value
+
+  int64_t dy_stride = 0;
+  int64_t gate_stride = 0;
+  int64_t value_stride = 0;
+  int64_t d_gate_stride = 0;
+  int64_t d_value_stride = 0;
+  int64_t y_stride = 0;
+
+  // Optional scratch memory on a 4-byte boundary; see gate_backward_workspace_size().
+  void* workspace = nullptr;
+  size_t workspace_bytes = 0;
 };
 
 // Enqueues one kernel on `stream`, which belongs to the current device. Can be captured in a CUDA graph.
@@ -74,6 +115,13 @@ CUTLASS_GLU_API Status check_support(const ForwardArgs& args) noexcept;
 
 // The scratch memory that forward() can make use of. It runs without any, and today's kernels use none.
 CUTLASS_GLU_API Status workspace_size(const ForwardArgs& args, size_t* bytes) noexcept;
+
+// Enqueues one kernel, and a small second one if db or dc is summed in a workspace. Can be captured.
+CUTLASS_GLU_API Status gate_backward(const GateBackwardArgs& args, Stream stream) noexcept;
+
+// The scratch memory with which db and dc are summed at full speed. With less, the sums run on fewer SMs and
+// in another order. The same arguments always give the same bits.
+CUTLASS_GLU_API Status gate_backward_workspace_size(const GateBackwardArgs& args, size_t* bytes) noexcept;
 
 // A fixed description of `status`.
 CUTLASS_GLU_API const char* status_message(Status status) noexcept;

@@ -27,6 +27,39 @@ CUTLASS_DEVICE int read_lane() {
   return lane;
 }
 
+CUTLASS_DEVICE bool has_bias(const Output& output) { return output.b || output.c; }
+
+// The biases of a warp's columns, spread over its lanes.
+template <class Element, int kColumns>
+class WarpBiases {
+ public:
+  // Starts loading them, so that they arrive during the mainloop.
+  CUTLASS_DEVICE WarpBiases(const Output& output, int64_t first_column) {
+    if (!has_bias(output)) return;
+    const int lane = read_lane();
+    CUTE_UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      b_[i] = load_bias<Element>(output.b, output, first_column + 32 * i + lane);
+      c_[i] = load_bias<Element>(output.c, output, first_column + 32 * i + lane);
+    }
+  }
+
+  // Leaves (b, c) of each column in shared memory, for every lane to read.
+  CUTLASS_DEVICE void share(float2* shared) const {
+    const int lane = read_lane();
+    CUTE_UNROLL
+    for (int i = 0; i < kPerLane; ++i) {
+      const int column = 32 * i + lane;
+      if (column < kColumns) shared[column] = {float(b_[i]), float(c_[i])};
+    }
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kPerLane = ceil_div(kColumns, 32);
+  Element b_[kPerLane] = {}, c_[kPerLane] = {};
+};
+
 // The warp owns blocks of 16 rows, some rows apart, each kColumns wide. For each block its accumulators hold
 // the gate's columns and then the value's, in groups of 8 columns. Of a group, a thread has columns
 // 2 (lane % 4) + {0, 1} in row lane / 4 of each half of the block.
@@ -36,7 +69,6 @@ class WarpEpilogue {
   static constexpr int kBlocks = kBlockCount, kBlockPitch = kRowsApart, kGroups = kColumns / 8;
 
  private:
-  static constexpr int kBiasesPerLane = ceil_div(kColumns, 32);
   // An odd count of 16-byte units in a row keeps the eight rows in different banks.
   static constexpr int kPairsPerRow = 4 * (kGroups | 1);
 
@@ -51,23 +83,14 @@ class WarpEpilogue {
     alignas(16) uint32_t rows[8][kPairsPerRow];
   };
 
-  // Starts loading the biases, so that they arrive during the mainloop.
   CUTLASS_DEVICE WarpEpilogue(const Output& output, Storage& storage, int64_t first_column)
-      : output_(output), storage_(storage), first_column_(first_column) {
-    if (!output.b && !output.c) return;
-    const int lane = read_lane();
-    CUTE_UNROLL
-    for (int i = 0; i < kBiasesPerLane; ++i) {
-      b_[i] = load_bias<Element>(output.b, output, first_column + 32 * i + lane);
-      c_[i] = load_bias<Element>(output.c, output, first_column + 32 * i + lane);
-    }
-  }
+      : output_(output), storage_(storage), first_column_(first_column), biases_(output, first_column) {}
 
   template <class Accumulators>
   CUTLASS_DEVICE Results apply_gate(const Accumulators& accumulators) {
     Results results;
-    if (output_.b || output_.c) {
-      share_biases();
+    if (has_bias(output_)) {
+      biases_.share(storage_.biases);
       Gates::select(output_.gate, [&](auto gate) { visit<true>(gate, accumulators, results); });
       __syncwarp();  // The storage is about to hold results.
     } else {
@@ -99,16 +122,6 @@ class WarpEpilogue {
     Element* y;
     int rows, columns;
   };
-
-  CUTLASS_DEVICE void share_biases() {
-    const int lane = read_lane();
-    CUTE_UNROLL
-    for (int i = 0; i < kBiasesPerLane; ++i) {
-      const int column = 32 * i + lane;
-      if (column < kColumns) storage_.biases[column] = {float(b_[i]), float(c_[i])};
-    }
-    __syncwarp();
-  }
 
   template <bool kBiased, class Gate, class Accumulators>
   CUTLASS_DEVICE void visit(Gate, const Accumulators& accumulators, Results& results) const {
@@ -171,7 +184,7 @@ class WarpEpilogue {
   const Output& output_;
   Storage& storage_;
   const int64_t first_column_;
-  Element b_[kBiasesPerLane] = {}, c_[kBiasesPerLane] = {};
+  const WarpBiases<Element, kColumns> biases_;
 };
 
 }  // namespace cutlass_glu::detail

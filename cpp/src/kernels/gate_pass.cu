@@ -1,30 +1,19 @@
-#include <cutlass/array.h>
-#include <cutlass/numeric_types.h>
-
-#include <algorithm>
-#include <type_traits>
-
 #include "cuda_check.h"
-#include "gate_pass.h"
 #include "gates.cuh"
-#include "kernels/math.cuh"
+#include "kernels/elementwise.cuh"
 
 namespace cutlass_glu::detail {
 namespace {
 
 constexpr int kThreads = 256;
 
-// A thread's share of a row: 16 bytes of y.
-template <class Element>
-constexpr int kWidth = 16 / sizeof(Element);
-
 // kVectorised threads take neighbouring columns in one access. The others take every blockDim.x-th column,
 // which is coalesced at any alignment.
 template <class Element, bool kVectorised>
 __global__ void __launch_bounds__(kThreads) gate_kernel(const GatePass pass, const int64_t blocks_per_row) {
-  using Math = std::conditional_t<sizeof(Element) == 2, FastMath, ExactMath<Element>>;
+  using Math = MathFor<Element>;
   using Compute = typename Math::Scalar;
-  using Vector = cutlass::AlignedArray<Element, kWidth<Element>>;
+  using Vector = detail::Vector<Element>;
   const int64_t row = int64_t{blockIdx.x / unsigned(blocks_per_row)} * blockDim.y + threadIdx.y;
   const int64_t first = int64_t{blockIdx.x % unsigned(blocks_per_row)} * blockDim.x * kWidth<Element> +
                         threadIdx.x * (kVectorised ? kWidth<Element> : 1);
@@ -53,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) gate_kernel(const GatePass pass, con
     }
   });
 
-  Element* y = static_cast<Element*>(pass.y) + row * pass.n;
+  Element* y = static_cast<Element*>(pass.y.data) + row * pass.y.stride;
   if constexpr (kVectorised) {
     *reinterpret_cast<Vector*>(y + first) = results;
   } else {
@@ -65,11 +54,9 @@ __global__ void __launch_bounds__(kThreads) gate_kernel(const GatePass pass, con
 
 template <class Element>
 void launch_typed(const GatePass& pass, Stream stream) {
-  const auto aligned = [](const Branch& branch) {
-    return reinterpret_cast<uintptr_t>(branch.data) % 16 == 0 && branch.row_stride % kWidth<Element> == 0 &&
-           branch.column_stride == 1;
-  };
-  const bool vectorised = aligned(pass.gate) && aligned(pass.value) && aligned({pass.y, pass.n, 1});
+  const bool vectorised = pass.n % kWidth<Element> == 0 && is_vectorisable<Element>(pass.gate) &&
+                          is_vectorisable<Element>(pass.value) &&
+                          is_vectorisable<Element>({pass.y.data, pass.y.stride, 1});
 
   // A block covers several rows where rows are short, or would leave most of a wide block idle.
   const int64_t threads_per_row = ceil_div<int64_t>(pass.n, kWidth<Element>);
@@ -90,16 +77,7 @@ void launch_typed(const GatePass& pass, Stream stream) {
 
 void launch(const GatePass& pass, Stream stream) {
   if (pass.m == 0 || pass.n == 0) return;
-  switch (pass.scalar) {
-    case Scalar::kFloat16:
-      return launch_typed<cutlass::half_t>(pass, stream);
-    case Scalar::kBFloat16:
-      return launch_typed<cutlass::bfloat16_t>(pass, stream);
-    case Scalar::kFloat32:
-      return launch_typed<float>(pass, stream);
-    case Scalar::kFloat64:
-      return launch_typed<double>(pass, stream);
-  }
+  with_element(pass.scalar, [&](auto element) { launch_typed<decltype(element)>(pass, stream); });
 }
 
 }  // namespace cutlass_glu::detail

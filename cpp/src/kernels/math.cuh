@@ -1,4 +1,5 @@
-// The functions that gate definitions may call (`Ops` in _codegen/activations.py), in two precisions.
+// The functions that gates and their derivatives call (`SlopeOps` in _codegen/derivatives.py), in two
+// precisions.
 #pragma once
 
 #include <cutlass/cutlass.h>
@@ -9,6 +10,12 @@ namespace cutlass_glu::detail {
 // Stands for an absent bias. Adding -0 changes no value, so it compiles to nothing.
 constexpr float kNoBias = -0.0f;
 
+// y, and its derivative with respect to each branch.
+template <class T>
+struct Slopes {
+  T y, gate, value;
+};
+
 template <class T>
 struct ExactMath {
   using Scalar = T;
@@ -18,6 +25,9 @@ struct ExactMath {
   CUTLASS_DEVICE static T sigmoid(T x) { return T(1) / (T(1) + ::exp(-x)); }
   CUTLASS_DEVICE static T normal_cdf(T x) { return T(0.5) * ::erfc(x * T(-0.7071067811865476)); }
   CUTLASS_DEVICE static T saturated(T x, T) { return x; }
+  CUTLASS_DEVICE static T step(T x) { return x > T(0) ? T(1) : T(0); }
+  CUTLASS_DEVICE static T normal_pdf(T x) { return T(0.3989422804014327) * ::exp(T(-0.5) * x * x); }
+  CUTLASS_DEVICE static T at_most(T x, T limit) { return cutlass::minimum<T, true>{}(x, limit); }
 };
 
 // For 16-bit outputs: one special-function instruction each.
@@ -39,6 +49,12 @@ struct FastMath : ExactMath<float> {
     p = fmaf(p, square, 3.64636742e-2f);
     p = fmaf(p, square, 7.97832370e-1f);
     return fmaf(0.5f, tanh(x * p), 0.5f);
+  }
+
+  CUTLASS_DEVICE static float normal_pdf(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(fmaf(x * x, -0.72134752f, -1.32574806f)));
+    return result;
   }
 };
 

@@ -18,10 +18,9 @@ struct TileIndex {
 // begin with those that are still cached.
 class TileOrder {
  public:
-  TileOrder(const Extents& extents, const Plan& plan) {
-    const Kernel& kernel = *plan.kernel;
-    const int rows = ceil_div<int64_t>(extents.m, plan.tile_m * kernel.cluster.m);
-    columns_ = ceil_div<int64_t>(extents.n, plan.tile_n * kernel.cluster.n);
+  explicit TileOrder(const Plan& plan) {
+    const int rows = plan.tile_rows;
+    columns_ = plan.tile_columns;
     count_ = rows * columns_;
     const int height = std::min(plan.group_m, rows);
     full_groups_ = rows / height;

@@ -10,12 +10,12 @@
 #include <cute/layout.hpp>
 #include <cute/swizzle.hpp>
 
-#include "kernels/epilogue.cuh"
+#include "kernels/sm80/finishers.cuh"
 #include "kernels/tile_order.cuh"
 
 namespace cutlass_glu::detail::sm80 {
 
-template <class Element, class TileShape, class StageCount, class WarpCount, class Gates>
+template <class Element, class TileShape, class StageCount, class WarpCount, class Gates, Pass kPass>
 struct MultistageGemm {
   static constexpr int kTileM = cute::size<0>(TileShape{});
   static constexpr int kTileN = cute::size<1>(TileShape{});
@@ -40,12 +40,14 @@ struct MultistageGemm {
 
   using Mma = cute::conditional_t<cute::is_same_v<Element, cutlass::half_t>,
                                   cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-  using Epilogue = WarpEpilogue<Element, Gates, kBlocksM, 16, kWarpN>;
+  using Finisher =
+      cute::conditional_t<kPass == Pass::kForward, ForwardFinisher<Element, Gates, kBlocksM, kWarpN>,
+                          TrainingFinisher<Element, Gates, kBlocksM, kWarpN, kPass>>;
   using Stage = cute::uint128_t[kStageRows * kUnitsPerRow];
 
   union SharedStorage {
     Stage stages[kStages];
-    typename Epilogue::Storage epilogue[kThreads / 32];
+    typename Finisher::Storage warps[kThreads / 32];
   };
 
   struct Params {
@@ -53,15 +55,13 @@ struct MultistageGemm {
     Output output;
     TileOrder order;
     int k;
+    Traffic traffic;
   };
 
   static Params make_params(const Problem& problem, const Plan& plan) {
-    return {problem.x,
-            problem.w,
-            problem.v,
-            problem.output,
-            TileOrder(problem.extents, plan),
-            static_cast<int>(problem.extents.k)};
+    return {problem.x,      problem.w,       problem.v,
+            problem.output, TileOrder(plan), static_cast<int>(problem.extents.k),
+            problem.traffic};
   }
 
   // Where a 16-byte unit lies in a stage. The swizzle puts the eight rows of an ldmatrix in different banks,
@@ -162,7 +162,8 @@ struct MultistageGemm {
     Loader loader(params, first_row, first_column);
     CUTE_UNROLL
     for (int stage = 0; stage < kStages - 1; ++stage) loader.copy(shared.stages[stage], 0, 1);
-    Epilogue epilogue(params.output, shared.epilogue[warp], int64_t{first_column} + warp_n * kWarpN);
+    Finisher finisher(params.output, shared.warps[warp],
+                      {unsigned(first_row) + warp_m * kWarpM, unsigned(first_column) + warp_n * kWarpN});
 
     float accumulators[kBlocksM * kBlocksN * 8] = {};
     Fragments fragments[2];  // The next step's operands load while this step's are multiplied.
@@ -190,7 +191,7 @@ struct MultistageGemm {
     // The epilogue reuses the stages' memory.
     cute::cp_async_wait<0>();
     __syncthreads();
-    epilogue.store(epilogue.apply_gate(accumulators), int64_t{first_row} + warp_m * kWarpM, kTileM, kWarpN);
+    finisher.finish(accumulators, params.traffic);
   }
 };
 

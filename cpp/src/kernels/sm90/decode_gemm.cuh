@@ -50,11 +50,7 @@ struct DecodeGemm {
   };
 
   static Params make_params(const Problem& problem, const Plan& plan) {
-    return {make_inputs(problem, plan),
-            problem.output,
-            TileOrder(problem.extents, plan),
-            plan.tile_m,
-            plan.tile_n,
+    return {make_inputs(problem, plan),           problem.output, TileOrder(plan), plan.tile_m, plan.tile_n,
             __builtin_ctz(plan.kernel->cluster.k)};
   }
 

@@ -78,6 +78,23 @@ class Producer {
     }
   }
 
+  // The same for a weight that is stored as [k, n], in the square boxes that start inside it.
+  CUTLASS_DEVICE void feed_by_k(unsigned column, int k_tile, int k_step, int count) {
+    constexpr int kBoxBytes = kTileK * kTileK * kElementBytes;
+    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    const int boxes = ceil_div(rows_inside(input_, column, share_.tile_rows), kTileK);
+    CUTE_NO_UNROLL
+    for (; count > 0; --count, k_tile += k_step, ++state_) {
+      uint64_t* full = barriers_.acquire(state_, boxes * kBoxBytes);
+      char* target = target_ + state_.index() * stage_bytes_;
+      CUTE_NO_UNROLL
+      for (int box = 0; box < boxes; ++box) {
+        cute::SM90_TMA_LOAD_2D::copy(&input_.map, full, kHint, target + box * kBoxBytes,
+                                     column + box * kTileK, k_tile * kTileK);
+      }
+    }
+  }
+
   // Returns once every stage has been released.
   CUTLASS_DEVICE void drain() {
     for (int stage = 0; stage < Stages::State::Stages; ++stage, ++state_) {

@@ -2,20 +2,20 @@
 // take alternate tiles, so that one's epilogue hides behind the other's mainloop.
 //
 // The tiles of w and v are stacked as one B operand, so a single wgmma of twice the tile's width reads x once
-// and leaves the gate and the value of each output in the same thread.
+// and leaves the gate and the value of each output in the same thread. The backward of the down projection
+// is the same GEMM with one weight.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "kernels/epilogue.cuh"
+#include "kernels/sm90/finishers.cuh"
 #include "kernels/sm90/loads.cuh"
 #include "kernels/sm90/pipeline.cuh"
-#include "kernels/sm90/tile_store.cuh"
 #include "kernels/tile_order.cuh"
 
 namespace cutlass_glu::detail::sm90 {
 
-template <class Element, class TileShape, class StageCount, class Gates>
+template <class Element, class TileShape, class StageCount, class Gates, Pass kPass>
 struct PersistentGemm {
   static constexpr int kTileM = cute::size<0>(TileShape{});
   static constexpr int kTileN = cute::size<1>(TileShape{});
@@ -27,46 +27,44 @@ struct PersistentGemm {
   static constexpr int kSharedLimit = kSharedBytesPerBlock;
   static constexpr bool kStartsEarly = true;
 
-  using Stages = Pipeline<Element, kTileM, kTileN, kStages>;
-  using Product = Mainloop<Element, kTileM, 2 * kTileN>;
-  using Epilogue = WarpEpilogue<Element, Gates, kTileM / 64, 64, kTileN>;
-  static constexpr bool kRoomForTwoTiles =
-      sizeof(Stages) + 2 * kTileM * kTileN * sizeof(Element) < kSharedLimit;
-  using Store = TileStore<Epilogue, kRoomForTwoTiles ? Epilogue::kBlocks : 1>;
+  static constexpr bool kWeightByK = kPass == Pass::kDown;
+  using Stages = Pipeline<Element, kTileM, kTileN, kStages, kWeightByK>;
+  using Product = Mainloop<Element, kTileM, weight_count(kPass) * kTileN, kWeightByK>;
+
+  static constexpr int kConsumerWarps = 8;
+  static constexpr int kRoom = (kSharedLimit - sizeof(Stages) - 1024) / kConsumerWarps;  // Less the barriers.
+  using Finisher =
+      cute::conditional_t<kPass == Pass::kForward, ForwardFinisher<Element, Gates, kTileM, kTileN, kRoom>,
+                          TrainingFinisher<Element, Gates, kTileM, kTileN, kRoom, kPass>>;
 
   struct SharedStorage {
     Stages stages;
-    union {
-      typename Epilogue::Storage epilogue;
-      typename Store::Storage store;
-    } warps[8];
+    typename Finisher::Storage warps[kConsumerWarps];
     typename Stages::Barriers barriers;
+    typename Finisher::Barriers warp_barriers[kConsumerWarps];
   };
 
   struct Params {
     Inputs inputs;
-    CUtensorMap y_map;
+    typename Finisher::Params finisher;
     Output output;
     TileOrder order;
     int tile_m, tile_n;        // A stage's rows past these hold stale data, whose results are not stored.
     int cluster_m, cluster_n;  // One may be 2. Run-time values, so that one binary serves every cluster.
     int clusters;
-    bool stores_by_tma;
   };
 
   static Params make_params(const Problem& problem, const Plan& plan) {
     const Cluster cluster = plan.kernel->cluster;
-    const bool stores_by_tma = plan.tile_n == kTileN && Store::can_store(problem.output);
     return {make_inputs(problem, plan),
-            stores_by_tma ? Store::make_map(problem.output) : CUtensorMap{},
+            Finisher::make_params(problem, plan),
             problem.output,
-            TileOrder(problem.extents, plan),
+            TileOrder(plan),
             plan.tile_m,
             plan.tile_n,
             cluster.m,
             cluster.n,
-            plan.blocks / cluster.size(),
-            stores_by_tma};
+            plan.blocks / cluster.size()};
   }
 
   // This block's place in its cluster, and the cluster's among the tiles.
@@ -91,12 +89,13 @@ struct PersistentGemm {
   CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
     const Place place(params);
     const int warp = cutlass::canonical_warp_idx_sync();
-    if (warp <= kInputCount && cute::elect_one_sync()) {
-      if (warp < kInputCount) {
+    if (warp <= Stages::kInputs && cute::elect_one_sync()) {
+      if (warp < Stages::kInputs) {
         prefetch_descriptors(params.inputs.each[warp]);
       } else {
+        for (auto& barriers : shared.warp_barriers) barriers.init();
         shared.barriers.init(4 * place.cluster_size);
-        if (params.stores_by_tma) cute::prefetch_tma_descriptor(&params.y_map);
+        Finisher::prefetch_descriptors(params.finisher);
       }
     }
     if (threadIdx.x >= kWarpgroupThreads) prefetch_first_tile(params, place);
@@ -109,7 +108,7 @@ struct PersistentGemm {
     const int warpgroup = cutlass::canonical_warp_group_idx();
     if (warpgroup == 0) {
       cutlass::arch::warpgroup_reg_dealloc<40>();
-      if (warp < kInputCount && cute::elect_one_sync()) produce(params, place, shared, warp);
+      if (warp < Stages::kInputs && cute::elect_one_sync()) produce(params, place, shared, warp);
     } else {
       cutlass::arch::warpgroup_reg_alloc<232>();
       consume(params, place, shared, warpgroup - 1);
@@ -123,7 +122,7 @@ struct PersistentGemm {
     const int offset = threadIdx.x - kWarpgroupThreads;
     const Inputs& inputs = params.inputs;
     const int depth = min(inputs.k_tiles, 4);
-    if (index.m < depth && offset < params.tile_n) {
+    if (!kWeightByK && index.m < depth && offset < params.tile_n) {
       prefetch_row(inputs.each[kW], column + offset, index.m);
       prefetch_row(inputs.each[kV], column + offset, index.m);
     }
@@ -149,7 +148,12 @@ struct PersistentGemm {
       // decides, so that a token's result does not depend on its place in the batch.
       const bool backwards = index.n * params.order.group_height() / params.clusters % 2;
       if (tile == place.first_tile) wait_for_previous_kernel();
-      producer.feed(input == kX ? row : column, backwards ? k_tiles - 1 : 0, backwards ? -1 : 1, k_tiles);
+      const int k_tile = backwards ? k_tiles - 1 : 0, k_step = backwards ? -1 : 1;
+      if (kWeightByK && input == kW) {
+        producer.feed_by_k(column, k_tile, k_step, k_tiles);
+      } else {
+        producer.feed(input == kX ? row : column, k_tile, k_step, k_tiles);
+      }
     }
     // The other block's consumers still signal this block's barriers, so it must outlive them.
     producer.drain();
@@ -161,6 +165,7 @@ struct PersistentGemm {
     const int warp = cutlass::canonical_warp_idx_sync() % 4;
     const int k_tiles = params.inputs.k_tiles;
     auto& storage = shared.warps[4 * consumer + warp];
+    auto& barriers = shared.warp_barriers[4 * consumer + warp];
     auto accumulators = Product::make_accumulators();
 
     typename Stages::State state;
@@ -174,7 +179,7 @@ struct PersistentGemm {
 
     for (; tile < params.order.count(); tile += 2 * params.clusters) {
       const auto [row, column] = place.origin(params, params.order[tile]);
-      Epilogue epilogue(params.output, storage.epilogue, column);
+      Finisher finisher(params.finisher, params.output, storage, barriers, {row + 16 * warp, column});
 
       NamedBarrier::sync(2 * kWarpgroupThreads, uint32_t(consumer));
       const auto pass_turn = [&] {
@@ -186,16 +191,9 @@ struct PersistentGemm {
                    state, k_tiles, 0, place.cluster_size, pass_turn);
       state.advance(k_tiles);  // Over the other consumer's tile.
 
-      Store::drain();
-      const auto results = epilogue.apply_gate(accumulators);
-      const int rows = params.tile_m - 16 * warp;
-      if (params.stores_by_tma) {
-        Store::store(params.y_map, storage.store, results, row + 16 * warp, column, rows);
-      } else {
-        epilogue.store(results, row + 16 * warp, rows, params.tile_n);
-      }
+      finisher.finish(accumulators, params.tile_m - 16 * warp, params.tile_n);
     }
-    Store::drain();
+    Finisher::drain();
   }
 };
 

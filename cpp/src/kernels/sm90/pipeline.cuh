@@ -14,13 +14,16 @@ namespace cutlass_glu::detail::sm90 {
 constexpr int kWarpgroupThreads = 128;
 constexpr int kSharedBytesPerBlock = 227 * 1024;
 
-// A stage holds a tile of x and, stacked as one operand, a tile of w above the matching tile of v.
-template <class Element, int kXRows, int kWeightRows, int kStages>
+// A stage holds a tile of x and, stacked as one operand, a tile of w above the matching tile of v. With kByK
+// there is one weight, stored as [k, n], and the stack is of its square boxes.
+template <class Element, int kXRows, int kColumns, int kStages, bool kByK = false>
 struct Pipeline {
   using State = cutlass::PipelineState<kStages>;
+  static constexpr int kInputs = kByK ? kV : kInputCount;
+  static constexpr int kPartRows = kByK ? kTileK : kColumns, kParts = kByK ? kColumns / kTileK : 2;
 
   alignas(1024) Element x[kStages][kXRows][kTileK];
-  alignas(1024) Element weights[kStages][2][kWeightRows][kTileK];
+  alignas(1024) Element weights[kStages][kParts][kPartRows][kTileK];
 
   struct Barriers {
     cutlass::arch::ClusterTransactionBarrier full[kStages];
@@ -30,7 +33,7 @@ struct Pipeline {
     CUTLASS_DEVICE void init(int readers) {
       CUTE_UNROLL
       for (int stage = 0; stage < kStages; ++stage) {
-        full[stage].init(kInputCount);
+        full[stage].init(kInputs);
         empty[stage].init(readers);
       }
       cutlass::arch::fence_barrier_init();
@@ -45,23 +48,29 @@ struct Pipeline {
   };
 
   CUTLASS_DEVICE auto x_tensor() { return view<kXRows>(&x[0][0][0]); }
-  CUTLASS_DEVICE auto weight_tensor() { return view<2 * kWeightRows>(&weights[0][0][0][0]); }
+  CUTLASS_DEVICE auto weight_tensor() { return view<kParts * kPartRows, kByK>(&weights[0][0][0][0]); }
 
  private:
-  template <int kRows>
+  template <int kRows, bool kRowsAreContiguous = false>
   CUTLASS_DEVICE static auto view(Element* data) {  // (row, k, stage)
     using namespace cute;
-    return make_tensor(make_smem_ptr(data), tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{},
-                                                          Shape<Int<kRows>, Int<kTileK>, Int<kStages>>{}));
+    constexpr Shape<Int<kRows>, Int<kTileK>, Int<kStages>> shape;
+    if constexpr (kRowsAreContiguous) {
+      return make_tensor(make_smem_ptr(data),
+                         tile_to_shape(GMMA::Layout_MN_SW128_Atom<Element>{}, shape, Step<_2, _1, _3>{}));
+    } else {
+      return make_tensor(make_smem_ptr(data), tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, shape));
+    }
   }
 };
 
 // One warpgroup's product of a kRows tile of `a` with a kColumns tile of `b`, over the stages of a pipeline.
-template <class Element, int kRows, int kColumns>
+template <class Element, int kRows, int kColumns, bool kWeightByK = false>
 struct Mainloop {
   using Mma = decltype(cute::make_tiled_mma(
-      cute::GMMA::ss_op_selector<Element, Element, float,
-                                 cute::Shape<cute::Int<kRows>, cute::Int<kColumns>, cute::Int<kTileK>>>()));
+      cute::GMMA::ss_op_selector<
+          Element, Element, float, cute::Shape<cute::Int<kRows>, cute::Int<kColumns>, cute::Int<kTileK>>,
+          cute::GMMA::Major::K, kWeightByK ? cute::GMMA::Major::MN : cute::GMMA::Major::K>()));
 
   CUTLASS_DEVICE static auto make_accumulators() {
     return cute::partition_fragment_C(Mma{}, cute::Shape<cute::Int<kRows>, cute::Int<kColumns>>{});

@@ -69,14 +69,20 @@ Inputs make_inputs(const Problem& problem, const Plan& plan) {
     return Input{map(box_rows), edge ? map(edge) : CUtensorMap{}, operand, rows, box_rows, edge > 0,
                  read_once};
   };
-  return {{input(problem.x, extents.m, plan.tile_m / plan.kernel->cluster.n, false),
-           input(problem.w, extents.n, plan.tile_n, plan.streams_weights),
-           input(problem.v, extents.n, plan.tile_n, plan.streams_weights)},
-          static_cast<int>(ceil_div<int64_t>(extents.k, kTileK))};
+  Inputs inputs{{input(problem.x, extents.m, plan.tile_m / plan.kernel->cluster.n, false)},
+                static_cast<int>(ceil_div<int64_t>(extents.k, kTileK))};
+  if (problem.pass == Pass::kDown) {
+    inputs.each[kW].map = make_map(problem.w, extents.k, extents.n, kTileK, kTileK);
+    inputs.each[kW].rows = extents.n;
+  } else {
+    inputs.each[kW] = input(problem.w, extents.n, plan.tile_n, plan.streams_weights);
+    inputs.each[kV] = input(problem.v, extents.n, plan.tile_n, plan.streams_weights);
+  }
+  return inputs;
 }
 
-CUtensorMap make_output_map(const Output& output, int box_columns) {
-  return make_map({output.y, output.stride}, output.m, output.n, 16, box_columns);
+CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_columns, int promo) {
+  return make_map(matrix, output.m, output.n, 16, box_columns, CUtensorMapL2promotion(promo));
 }
 
 }  // namespace cutlass_glu::detail::sm90

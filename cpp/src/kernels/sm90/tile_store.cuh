@@ -25,13 +25,13 @@ struct TileStore {
   };
 
   static bool can_store(const Output& output) {
-    // An idle block of an edge cluster lies past y, and its coordinates must still fit an int.
-    constexpr int kLimit = kMaxExtent - 1024;
     return reinterpret_cast<uintptr_t>(output.y) % 16 == 0 &&
-           (output.stride | output.n) % kRowAlignment == 0 && output.m < kLimit && output.n < kLimit;
+           (output.stride | output.n) % kRowAlignment == 0 && std::max(output.m, output.n) <= kMaxBoxedExtent;
   }
 
-  static CUtensorMap make_map(const Output& output) { return make_output_map(output, 8 * kBoxGroups); }
+  static CUtensorMap make_map(const Output& output) {
+    return make_box_map({output.y, output.stride}, output, 8 * kBoxGroups);
+  }
 
   // Returns once the storage may be written again, or the block may exit.
   CUTLASS_DEVICE static void drain() {

@@ -1,0 +1,184 @@
+// The private ops that launch a GEMM. Each runs a call that needs no preparation, and declines any other:
+// Python then finds out why. `kernel` indexes kernels(), or is -1 for the planner's choice.
+#include <algorithm>
+#include <vector>
+
+#include "cost_model.h"
+#include "plan_cache.h"
+#include "rows.h"
+#include "tensors.h"
+#include "validate.h"
+
+namespace cutlass_glu::detail {
+namespace {
+
+std::optional<DataType> kernel_dtype(const Tensor& x) {
+  const ScalarType dtype = x.scalar_type();
+  if (!x.is_cuda() || (dtype != ScalarType::Half && dtype != ScalarType::BFloat16)) return std::nullopt;
+  return dtype == ScalarType::Half ? DataType::kFloat16 : DataType::kBFloat16;
+}
+
+// The call as ForwardArgs without y; nothing unless the kernels can read every tensor as it is.
+std::optional<ForwardArgs> describe(const Tensor& x, const Tensor& w, const OptionalTensor& v,
+                                    const OptionalTensor& b, const OptionalTensor& c, Layout layout) {
+  const auto dtype = kernel_dtype(x);
+  const bool merged = layout != Layout::kSplit;
+  if (!dtype || x.dim() < 1 || w.dim() != 2 || merged == v.has_value() || (merged && c)) return std::nullopt;
+  const int64_t weight_rows = w.size(0);
+  if (merged && weight_rows % 2 != 0) return std::nullopt;
+
+  ForwardArgs args;
+  args.dtype = *dtype;
+  args.layout = layout;
+  args.n = merged ? weight_rows / 2 : weight_rows;
+  args.k = x.size(x.dim() - 1);
+
+  const auto take_rows = [](const Tensor& tensor, const void*& data, int64_t& stride) {
+    data = tensor.data_ptr();
+    const auto rows = loadable_rows(data, tensor.sizes(), tensor.strides());
+    if (rows) stride = rows->stride;
+    return rows;
+  };
+  const auto take_weight = [&](const Tensor& weight, const void*& data, int64_t& stride) {
+    return is_matrix_like(weight, x, weight_rows, args.k) && take_rows(weight, data, stride);
+  };
+  const auto take_bias = [&](const Tensor& bias, const void*& data) {
+    data = bias.data_ptr();
+    return is_like(bias, x) && bias.dim() == 1 && bias.size(0) == weight_rows && bias.is_contiguous();
+  };
+
+  const auto tokens = take_rows(x, args.x, args.x_stride);
+  if (!tokens || !take_weight(w, args.w, args.w_stride) || (v && !take_weight(*v, args.v, args.v_stride)) ||
+      (b && !take_bias(*b, args.b)) || (c && !take_bias(*c, args.c))) {
+    return std::nullopt;
+  }
+  args.m = tokens->count;
+  if (args.m > kMaxExtent || args.n > kMaxExtent || args.k > kMaxExtent) return std::nullopt;
+  return args;
+}
+
+const Device* try_describe(int index) {
+  try {
+    return &describe_device(index);
+  } catch (const Error&) {
+    return nullptr;  // The driver may be too old for this library and yet serve torch, and so the fallback.
+  }
+}
+
+// By the shim's own entry, which is microseconds faster than new_empty's way through the dispatcher.
+OptionalTensor try_allocate(const Tensor& x, int64_t n, DataType dtype) {
+  std::vector<int64_t> shape(x.sizes().begin(), x.sizes().end()), strides(shape.size(), 1);
+  shape.back() = n;
+  for (size_t dim = shape.size() - 1; dim > 0; --dim)
+    strides[dim - 1] = strides[dim] * std::max<int64_t>(shape[dim], 1);
+  const int32_t scalar =
+      dtype == DataType::kFloat16 ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
+  AtenTensorHandle y = nullptr;
+  const AOTITorchError error =
+      aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), scalar,
+                               aoti_torch_device_type_cuda(), x.get_device_index(), &y);
+  // The stable ABI loses the error's type and text; Python gets them by trying again.
+  return error ? std::nullopt : OptionalTensor(Tensor(y));
+}
+
+std::optional<Plan> choose_plan(Pass pass, const Extents& extents, int index, int64_t kernel,
+                                bool only_if_faster) {
+  const Device* device = try_describe(index);
+  if (!device) return std::nullopt;
+  const Kernel* forced = forced_kernel(kernel, pass);
+  const auto plan = forced ? plan_with(*forced, extents, *device) : cached_plan(pass, extents, index);
+  const bool loses =
+      plan && only_if_faster && plan->microseconds > fallback_microseconds(pass, extents, *device);
+  return loses ? std::nullopt : plan;
+}
+
+OptionalTensor dual_gemm(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c,
+                         int64_t gate, int64_t layout, int64_t kernel, bool only_if_faster) {
+  auto args = describe(x, w, v, b, c, static_cast<Layout>(layout));
+  if (!args) return std::nullopt;
+  const int index = x.get_device_index();
+  const auto plan = choose_plan(Pass::kForward, {args->m, args->n, args->k}, index, kernel, only_if_faster);
+  if (!plan) return std::nullopt;
+
+  const DeviceGuard guard(index);
+  OptionalTensor y = try_allocate(x, args->n, args->dtype);
+  if (y) {
+    args->y = y->data_ptr();
+    args->activation = gates().at(gate).spellings[0];
+    launch(validate(*args), *plan, current_stream(index));
+  }
+  return y;
+}
+
+std::optional<Operand> operand_of(const OptionalTensor& tensor, const Tensor& model, int64_t m, int64_t n) {
+  if (!tensor || !is_matrix_like(*tensor, model, m, n) || std::max(m, n) > kMaxExtent) return std::nullopt;
+  const auto rows = loadable_rows(tensor->data_ptr(), tensor->sizes(), tensor->strides());
+  if (!rows) return std::nullopt;
+  return Operand{tensor->data_ptr(), round_up<int64_t>(std::max(rows->stride, n), kRowAlignment)};
+}
+
+std::optional<Problem> down_problem(const Tensor& dout, const Tensor& down, int gate) {
+  const auto dtype = kernel_dtype(dout);
+  if (!dtype || dout.dim() != 2 || down.dim() != 2) return std::nullopt;
+  const Extents extents{dout.size(0), down.size(1), dout.size(1)};
+  const auto x = operand_of(dout, dout, extents.m, extents.k),
+             w = operand_of(down, dout, extents.k, extents.n);
+  if (!x || !w) return std::nullopt;
+  return Problem{*dtype, extents, *x,
+                 *w,     {},      {nullptr, 0, nullptr, nullptr, 1, gate, int(extents.m), int(extents.n)}};
+}
+
+// Any pass, into matrices that the caller has allocated. See Traffic for their order.
+bool gemm_pass(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c,
+               OptionalTensor read_0, OptionalTensor read_1, OptionalTensor write_0, OptionalTensor write_1,
+               OptionalTensor y, int64_t pass_index, int64_t gate, int64_t layout, int64_t kernel,
+               bool only_if_faster) {
+  const auto pass = static_cast<Pass>(pass_index);
+  const char* activation = gates().at(gate).spellings[0];
+  std::optional<Problem> problem;
+  if (pass == Pass::kDown) {
+    problem = down_problem(x, w, gate);
+  } else if (auto args = describe(x, w, v, b, c, static_cast<Layout>(layout))) {
+    args->activation = activation;
+    problem = validate_inputs(*args);
+  }
+  if (!problem) return false;
+
+  const int64_t m = problem->extents.m, n = problem->extents.n;
+  const Target y_target = target_of(y, x, m, n);
+  problem->pass = pass;
+  problem->output.y = y_target.data, problem->output.stride = y_target.stride;
+  problem->traffic = {{}, {target_of(write_0, x, m, n), target_of(write_1, x, m, n), y_target}};
+  for (int i = 0; i < read_count(pass); ++i) {
+    const auto operand = operand_of(i == 0 ? read_0 : read_1, x, m, n);
+    if (!operand) return false;
+    problem->traffic.reads[i] = *operand;
+  }
+
+  const int index = x.get_device_index();
+  const auto plan = choose_plan(pass, problem->extents, index, kernel, only_if_faster);
+  if (!plan || (pass == Pass::kForward && !y)) return false;
+  const DeviceGuard guard(index);
+  launch(*problem, *plan, current_stream(index));
+  return true;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(cutlass_glu, library) {
+  library.def(
+      "_dual_gemm(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, int gate, int layout, int kernel, "
+      "bool only_if_faster) -> Tensor?");
+  library.def(
+      "_gemm_pass(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor? read_0, Tensor? read_1, "
+      "Tensor(a!)? write_0, Tensor(b!)? write_1, Tensor(c!)? y, int pass_index, int gate, int layout, int "
+      "kernel, "
+      "bool only_if_faster) -> bool");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(cutlass_glu, CUDA, library) {
+  library.impl("_dual_gemm", TORCH_BOX(&dual_gemm));
+  library.impl("_gemm_pass", TORCH_BOX(&gemm_pass));
+}
+
+}  // namespace cutlass_glu::detail

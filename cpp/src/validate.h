@@ -1,0 +1,16 @@
+// From the public argument structs to what kernels see. Each throws an Error that names the first unfit
+// argument, and none needs a device.
+#pragma once
+
+#include "gate_pass.h"
+#include "problem.h"
+
+namespace cutlass_glu::detail {
+
+CUTLASS_GLU_API Problem validate(const ForwardArgs& args);
+CUTLASS_GLU_API GateBackward validate(const GateBackwardArgs& args);
+
+// Ignores the outputs, for a pass that has others.
+CUTLASS_GLU_API Problem validate_inputs(const ForwardArgs& args);
+
+}  // namespace cutlass_glu::detail

@@ -1,0 +1,75 @@
+"""The ways to train a whole gated MLP. Each gets its weights beforehand, in the form that suits it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import gated_mlp
+from .._arguments import Tensors
+from .._reference import Mlp, eager_merged, eager_mlp
+
+
+class Trainer(NamedTuple):
+    forward: Callable[[Mlp], Any]
+    layout: str | None = None
+
+
+def _ours(activation: str, layout: str | None = None, recompute: bool = False) -> Trainer:
+    return Trainer(
+        lambda mlp: gated_mlp(**mlp._asdict(), activation=activation, layout=layout, recompute=recompute),
+        layout,
+    )
+
+
+def _merged_mlp(mlp: Mlp, activation: str) -> Tensor:
+    assert mlp.down is not None
+    return F.linear(eager_merged(Tensors(*mlp[:5]), activation), mlp.down, mlp.down_bias)
+
+
+def _compile(activation: str) -> dict[str, Trainer]:
+    torch.compiler.reset()  # Past its limit of recompilations, torch.compile would quietly run eager.
+    split, merged = (
+        partial(torch.compile(function, dynamic=False, fullgraph=True), activation=activation)
+        for function in (eager_mlp, _merged_mlp)
+    )
+    return {"compile": Trainer(split), "compile, merged": Trainer(merged, "gate_first")}
+
+
+def _liger(activation: str) -> dict[str, Trainer]:
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+
+    def forward(mlp: Any) -> Tensor:
+        y = LigerSiLUMulFunction.apply(F.linear(mlp.x, mlp.w, mlp.b), F.linear(mlp.x, mlp.v, mlp.c))
+        return F.linear(y, mlp.down, mlp.down_bias)
+
+    return {"liger": Trainer(forward)} if activation == "silu" else {}
+
+
+def _quack(activation: str) -> dict[str, Trainer]:
+    from quack.mlp import mlp_func
+
+    def forward(mlp: Mlp) -> Any:
+        return mlp_func(mlp.x, mlp.w, mlp.down, "swiglu", mlp.b, mlp.down_bias, tuned=False)
+
+    return {"quack": Trainer(forward, "interleaved")} if activation == "silu" else {}
+
+
+def our_trainers(activation: str) -> dict[str, Trainer]:
+    return {
+        "ours": _ours(activation),
+        "ours, merged": _ours(activation, "gate_first"),
+        "ours, recompute": _ours(activation, recompute=True),
+    }
+
+
+# By their names in PEERS.
+TRAINING_PEERS: dict[str, Callable[[str], dict[str, Trainer]]] = {
+    "eager": lambda activation: {"eager": Trainer(partial(eager_mlp, activation=activation))},
+    "compile": _compile,
+    "liger": _liger,
+    "quack": _quack,
+}

@@ -1,0 +1,59 @@
+"""The forward, on whichever backend takes it."""
+
+import math
+
+from torch import Tensor
+
+from . import _dual_gemm, _fallback, _plain
+from ._arguments import Call, Tensors, check
+from ._codegen.tiles import Pass
+from ._padding import as_rows, new_aligned, new_zero_padded, without_padding, zero_padded
+
+
+def glu(tensors: Tensors, activation: str, layout: str | None, backend: str) -> Tensor:
+    if backend != "fallback":
+        y = _dual_gemm.try_run(tensors, activation, layout, only_if_faster=backend == "auto")
+        if y is not None:
+            return y
+    call = check(tensors, activation, layout)
+    prepared = _dual_gemm.prepare(call, backend)
+    if prepared is None:
+        return _fallback.run(call)
+    y = _dual_gemm.try_run(prepared, activation, layout, only_if_faster=False)
+    if y is None:
+        # Only allocating y can have failed. From here, that raises torch's own error.
+        tensors.x.new_empty(call.y_shape)
+        raise RuntimeError(f"y, of shape {list(call.y_shape)}, could not be allocated")
+    return y
+
+
+def glu_into(y: Tensor, call: Call, backend: str, branches: tuple[Tensor, Tensor] | None = None) -> None:
+    """Fills the matrix y, and `branches` if they are given."""
+    purpose = Pass.FORWARD if branches is None else Pass.SAVE
+    if _dual_gemm.run_pass(call, backend, purpose, (*(branches or (None, None)), y)):
+        return
+    if branches is None:
+        branches = _plain.branches(call.tensors, call.layout)
+    else:
+        _fallback.store_branches(call, *branches)
+    _fallback.apply_gate(call.activation, *branches, y)
+
+
+def new_branches(call: Call) -> tuple[Tensor, Tensor]:
+    """The same on every backend, since a checkpoint may run its forward again under another."""
+    x, (*leading, n) = call.tensors.x, call.y_shape
+    return new_aligned(x, math.prod(leading), n), new_aligned(x, math.prod(leading), n)
+
+
+def layer(call: Call, backend: str, branches: tuple[Tensor, Tensor] | None = None) -> Tensor:
+    """The output, after the down projection if the call has one."""
+    x, n = call.tensors.x, call.n
+    out = x.new_empty(call.output_shape)
+    rows = as_rows(out)
+    if call.down is None:
+        glu_into(rows, call, backend, branches)
+    else:
+        y = new_zero_padded(x, len(rows), n)
+        glu_into(without_padding(y, n), call, backend, branches)
+        _fallback.linear_into(rows, y, zero_padded(call.down.weight), call.down.bias)
+    return out

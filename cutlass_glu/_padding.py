@@ -1,0 +1,51 @@
+"""Matrices with aligned rows.
+
+cuBLAS is up to nine times slower if either a stride or an extent is no multiple of eight. For such an N, the
+matrices that stay inside a layer get more columns, and its GEMMs run over those too.
+"""
+
+import math
+
+from torch import Tensor
+
+ALIGNMENT = 8
+_PITCH = 32  # Keeps the kernels' stores on whole memory sectors.
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def padded_width(n: int, like: Tensor) -> int:
+    return (n + _PITCH - 1) // _PITCH * _PITCH if like.is_cuda and n % ALIGNMENT != 0 else n
+
+
+def without_padding(matrix: Tensor, n: int) -> Tensor:
+    return matrix if matrix.shape[1] == n else matrix[:, :n]
+
+
+def new_aligned(like: Tensor, m: int, n: int) -> Tensor:
+    return like.new_empty_strided((m, n), (padded_width(n, like), 1))
+
+
+def new_zero_padded(like: Tensor, m: int, n: int) -> Tensor:
+    """For a GEMM that sums over the padding. The first n columns are left empty."""
+    matrix = like.new_empty(m, padded_width(n, like))
+    if matrix.shape[1] != n:
+        matrix[:, n:].zero_()
+    return matrix
+
+
+def zero_padded(matrix: Tensor) -> Tensor:
+    m, n = matrix.shape
+    if padded_width(n, matrix) == n:
+        return matrix
+    padded = new_zero_padded(matrix, m, n)
+    padded[:, :n] = matrix
+    return padded
+
+
+def aligned_copy(tensor: Tensor) -> Tensor:
+    """For the kernels, which never read the padding."""
+    *leading, k = tensor.shape
+    return tensor.new_empty(*leading, k + -k % ALIGNMENT)[..., :k].copy_(tensor)

@@ -1,0 +1,84 @@
+"""The steps of training, as private ops: torch.compile and dispatch modes see each as a whole.
+
+`backend` is None where the setting at run time decides.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _backward, _forward
+from ._arguments import Call, Tensors, check_layer, find_activation
+from ._backend import current_backend
+
+LAYER_INPUTS = "Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor? down, Tensor? down_bias"
+_SETTINGS = "str activation, str? layout, str? backend"
+
+_registrations = torch.library.Library("cutlass_glu", "FRAGMENT")
+
+
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    def run_as_given(*arguments: Any) -> Any:
+        # The forward has cast already, and the backward may be called inside another autocast.
+        with torch._C._DisableAutocast():
+            return run(*arguments)
+
+    name = _registrations.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _registrations.impl(name, run_as_given, "CompositeExplicitAutograd")
+    _registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"cutlass_glu::{name}", fake, lib=_registrations)
+    return getattr(torch.ops.cutlass_glu, name).default
+
+
+def _saving_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    call = check_layer(*arguments[:-1])
+    branches = _forward.new_branches(call)
+    return _forward.layer(call, arguments[-1] or current_backend(), branches), *branches
+
+
+def _fake_saving_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    call = check_layer(*arguments[:-1])
+    return call.tensors.x.new_empty(call.output_shape), *_forward.new_branches(call)
+
+
+def _branch_gradients(
+    dout: Tensor,
+    kept: Sequence[Any],
+    down: Tensor | None,
+    n: int,
+    activation: str,
+    layout: str | None,
+    backend: str | None,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    known = find_activation(activation)
+    source = (kept[0], kept[1]) if len(kept) == 2 else Call(Tensors(*kept), known, layout)
+    return _backward.branch_gradients(dout, source, down, known, layout, backend or current_backend(), wanted)
+
+
+saving_forward = _define(
+    f"_saving_forward({LAYER_INPUTS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+    _saving_forward,
+    _fake_saving_forward,
+)
+# `kept` is the gate and the value, or x, w, v, b and c.
+branch_gradients = _define(
+    f"_branch_gradients(Tensor dout, Tensor?[] kept, Tensor? down, SymInt n, {_SETTINGS}, bool[] wanted)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _branch_gradients,
+    lambda dout, kept, down, n, activation, layout, backend, wanted: tuple(
+        _backward.BranchGradients.new(dout, n, layout, wanted)
+    ),
+)
+input_gradient = _define(
+    "_input_gradient(Tensor of_w, Tensor of_v, Tensor w, Tensor? v, str? layout) -> Tensor",
+    _backward.input_gradient,
+    lambda of_w, of_v, w, v, layout: w.new_empty(of_w.shape[0], w.shape[1]),
+)
+weight_gradient = _define(
+    "_weight_gradient(Tensor gradient, Tensor x, SymInt rows, str? layout) -> Tensor",
+    _backward.weight_gradient,
+    lambda gradient, x, rows, layout: x.new_empty(rows, x.shape[1]),
+)
