@@ -37,6 +37,10 @@ class Call(NamedTuple):
     down: Down | None = None
 
     @property
+    def inputs(self) -> tuple[Tensor | None, ...]:
+        return (*self.tensors, *(self.down or (None, None)))
+
+    @property
     def n(self) -> int:
         rows = self.tensors.w.shape[0]
         return rows // 2 if self.layout else rows

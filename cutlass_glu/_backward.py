@@ -1,7 +1,7 @@
 """The steps of the backward. They are separate, so that each matrix can be freed as soon as it is spent."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,56 +11,56 @@ from ._arguments import Call
 from ._codegen.activations import Activation
 from ._codegen.tiles import Pass
 from ._layouts import halves, side_by_side
-from ._padding import ALIGNMENT, padded_width, without_padding, zero_padded
+from ._padding import ALIGNMENT, padded, padded_width, without_padding
+
+# The saved gate and value, or the call with which to compute them again.
+Source: TypeAlias = tuple[Tensor, Tensor] | Call
 
 
 class BranchGradients(NamedTuple):
-    """What the gate's backward yields. The matrices are padded, and what is not wanted is empty."""
+    """What the gate's backward yields, as far as it is wanted. The matrices are padded."""
 
-    of_w: Tensor  # The gradient of x @ w.T. With a merged w, its two branches lie side by side.
-    of_v: Tensor
-    y: Tensor
-    db: Tensor  # Of the gate's bias, also when it is merged.
-    dc: Tensor
+    of_w: Tensor | None  # The gradient of x @ w.T. With a merged w, its two branches lie side by side.
+    of_v: Tensor | None
+    y: Tensor | None
+    db: Tensor | None  # Of the gate's bias, also when it is merged.
+    dc: Tensor | None
 
     @staticmethod
     def new(dout: Tensor, n: int, layout: str | None, wanted: Sequence[bool]) -> "BranchGradients":
         m, width = dout.shape[0], padded_width(n, dout)
-        shapes = [(m, 2 * width if layout else width), (m, width), (m, width), (n,), (n,)]
-        return BranchGradients._make(
-            dout.new_empty(shape if wants else (0,)) for shape, wants in zip(shapes, wanted, strict=True)
+        shapes = (m, 2 * width if layout else width), (m, width), (m, width), (n,), (n,)
+        return BranchGradients(
+            *[dout.new_empty(shape) if wants else None for shape, wants in zip(shapes, wanted, strict=True)]
         )
 
 
 def branch_gradients(
     dout: Tensor,
-    source: Call | tuple[Tensor, Tensor],
+    source: Source,
     down: Tensor | None,
     activation: Activation,
     layout: str | None,
     backend: str,
     wanted: Sequence[bool],
 ) -> BranchGradients:
-    """`source` is the saved gate and value, or the call with which to compute them again."""
     n = source.n if isinstance(source, Call) else source[0].shape[1]
     results = BranchGradients.new(dout, n, layout, wanted)
-    d_gate, d_value, y, *sums = (
-        result if wants else None for result, wants in zip(results, wanted, strict=True)
-    )
+    d_gate, d_value, y, *sums = results
     if layout is not None and d_gate is not None:
         d_gate, d_value = halves(d_gate, side_by_side(layout), dim=1)
     writes = [None if matrix is None else without_padding(matrix, n) for matrix in (d_gate, d_value, y)]
 
-    if d_gate is None and d_value is None:
+    if d_gate is None and d_value is None and y is not None:
         if isinstance(source, Call):
-            _forward.glu_into(without_padding(results.y, n), source, backend)
+            _forward.glu_into(without_padding(y, n), source, backend)
         else:
-            _fallback.apply_gate(activation, *source, without_padding(results.y, n))
+            _fallback.apply_gate(activation, *source, without_padding(y, n))
         return results
 
     dy, fused = dout, False
     if down is not None:
-        down = zero_padded(down)
+        down = padded(down, zeroed=False)
         if not isinstance(source, Call):
             fused = _dual_gemm.run_down(activation, backend, dout, without_padding(down, n), source, writes)
         if not fused:
@@ -86,7 +86,7 @@ def _matches(gradient: Tensor, rows: int, layout: str | None) -> bool:
 def weight_gradient(gradient: Tensor, x: Tensor, rows: int, layout: str | None) -> Tensor:
     """Padding in the gradient gives rows at the end of a product, which are dropped."""
     if layout is None or _matches(gradient, rows, layout):
-        product = gradient.T @ x
+        product = torch.mm(gradient.T, x)
     else:
         first, last = halves(gradient, "gate_first", dim=1)
         width = first.shape[1]
@@ -99,32 +99,34 @@ def weight_gradient(gradient: Tensor, x: Tensor, rows: int, layout: str | None) 
         )
         for half, target in zip((first, last), targets, strict=True):
             torch.mm(half.T, x, out=target)
-    return product if len(product) == rows else product[:rows]
+    return product if product.shape[0] == rows else product[:rows]
 
 
 def _with_ragged_ends_apart(products: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
     """Weights have no padding, so their last few rows go into one small product, padded by itself."""
     gradient, weight = products[0]
-    n = len(weight)
+    n = weight.shape[0]
     if gradient.shape[1] == n:
         return products
     body, gap = n - n % ALIGNMENT, -n % ALIGNMENT * len(products)
     zero = weight.new_zeros(1, 1)
     ends = (
         torch.cat(
-            [*(gradient[:, body:n] for gradient, _ in products), zero.expand(len(gradient), gap)], dim=1
+            [*(gradient[:, body:n] for gradient, _ in products), zero.expand(gradient.shape[0], gap)], dim=1
         ),
         torch.cat([*(weight[body:] for _, weight in products), zero.expand(gap, weight.shape[1])]),
     )
     return [ends, *((gradient[:, :body], weight[:body]) for gradient, weight in products)]
 
 
-def input_gradient(of_w: Tensor, of_v: Tensor, w: Tensor, v: Tensor | None, layout: str | None) -> Tensor:
+def input_gradient(
+    of_w: Tensor, of_v: Tensor | None, w: Tensor, v: Tensor | None, layout: str | None
+) -> Tensor:
     """Each GEMM after the first adds to dx in its own epilogue."""
-    if layout is not None and not _matches(of_w, len(w), layout):
+    if layout is not None and not _matches(of_w, w.shape[0], layout):
         products = [*zip(halves(of_w, side_by_side(layout), dim=1), halves(w, layout), strict=True)]
     else:
-        products = [(of_w, w)] if v is None else [(of_w, w), (of_v, v)]
+        products = [(of_w, w)] if v is None or of_v is None else [(of_w, w), (of_v, v)]
     first, *others = _with_ragged_ends_apart(products)
     dx = torch.mm(*first)
     for product in others:

@@ -23,8 +23,11 @@ def _has_gate_kernel(activation: Activation, tensor: Tensor) -> bool:
 def linear_into(out: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if bias is None:
         torch.mm(rows, weight.T, out=out)
+    elif out.is_contiguous():
+        torch.addmm(bias.contiguous(), rows, weight.T, out=out)
     else:
-        torch.addmm(bias, rows, weight.T, out=out)
+        # With other strides addmm may round the product before it adds the bias, and so flip a gate's sign.
+        out.copy_(torch.addmm(bias.contiguous(), rows, weight.T))
 
 
 def store_branches(call: Call, gate: Tensor, value: Tensor) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from . import _dual_gemm, _fallback, _plain
 from ._arguments import Call, Tensors, check
 from ._codegen.tiles import Pass
-from ._padding import as_rows, new_aligned, new_zero_padded, without_padding, zero_padded
+from ._padding import as_rows, new_aligned, new_padded, padded, without_padding
 
 
 def glu(tensors: Tensors, activation: str, layout: str | None, backend: str) -> Tensor:
@@ -41,8 +41,9 @@ def glu_into(y: Tensor, call: Call, backend: str, branches: tuple[Tensor, Tensor
 
 def new_branches(call: Call) -> tuple[Tensor, Tensor]:
     """The same on every backend, since a checkpoint may run its forward again under another."""
-    x, (*leading, n) = call.tensors.x, call.y_shape
-    return new_aligned(x, math.prod(leading), n), new_aligned(x, math.prod(leading), n)
+    x = call.tensors.x
+    m, n = math.prod(x.shape[:-1]), call.n
+    return new_aligned(x, m, n), new_aligned(x, m, n)
 
 
 def layer(call: Call, backend: str, branches: tuple[Tensor, Tensor] | None = None) -> Tensor:
@@ -53,7 +54,13 @@ def layer(call: Call, backend: str, branches: tuple[Tensor, Tensor] | None = Non
     if call.down is None:
         glu_into(rows, call, backend, branches)
     else:
-        y = new_zero_padded(x, len(rows), n)
+        y = new_padded(x, rows.shape[0], n, zeroed=True)
         glu_into(without_padding(y, n), call, backend, branches)
-        _fallback.linear_into(rows, y, zero_padded(call.down.weight), call.down.bias)
+        _fallback.linear_into(rows, y, padded(call.down.weight, zeroed=True), call.down.bias)
     return out
+
+
+def saving_forward(call: Call, backend: str) -> tuple[Tensor, ...]:
+    """The output, the gate and the value."""
+    branches = new_branches(call)
+    return layer(call, backend, branches), *branches

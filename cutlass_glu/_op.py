@@ -11,8 +11,8 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
 from . import _forward, _plain
-from ._arguments import Tensors, autocast_dtype, check, check_layer
-from ._autograd import Layer, needs_gradients, why_plain
+from ._arguments import Call, Tensors, autocast_dtype, check, check_layer
+from ._autograd import Layer, Request, needs_gradients, why_plain
 from ._backend import current_backend
 from ._routing import refusal, route
 from ._steps import LAYER_INPUTS
@@ -64,13 +64,15 @@ def _fake_layer(*arguments: Any) -> Tensor:
     return call.tensors.x.new_empty(call.output_shape)
 
 
-def _with_gradients(*arguments: Any) -> Tensor:
-    """Takes the arguments of `_layer`."""
-    call, reason = check_layer(*arguments[:9]), why_plain(arguments[:7])
+def _with_gradients(keys: DispatchKeySet, call: Call, recompute: bool, backend: str | None) -> Tensor:
+    inputs = call.inputs
+    reason = why_plain(inputs)
     if reason is None:
-        out: Tensor = Layer.apply(*arguments)[0]
+        out: Tensor = Layer.apply(
+            Request(call, recompute, backend, not _goes_straight_to_cuda(keys)), *inputs
+        )[0]
         return out
-    if (arguments[-1] or current_backend()) == "dual_gemm":
+    if (backend or current_backend()) == "dual_gemm":
         raise refusal(route(call, "dual_gemm", plain_because=reason).reasons)
     return _plain.run(call)
 
@@ -92,7 +94,7 @@ def _forward_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
     tensors, activation, layout = _bind(*arguments)
     if needs_gradients(tensors):
         # Its backward is the same on every backend, so none need be recorded.
-        return _with_gradients(*tensors, None, None, activation, layout, False, None)
+        return _with_gradients(keys, check(tensors, activation, layout), recompute=False, backend=None)
     if _goes_straight_to_cuda(keys):
         return _forward.glu(tensors, activation, layout, current_backend())
     return _below_autograd(forward, keys, arguments)
@@ -100,7 +102,7 @@ def _forward_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
 
 def _layer_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
     if needs_gradients(arguments[:7]):
-        return _with_gradients(*arguments)
+        return _with_gradients(keys, check_layer(*arguments[:9]), *arguments[9:])
     return _run_layer(*arguments) if _goes_straight_to_cuda(keys) else _below_autograd(layer, keys, arguments)
 
 

@@ -28,21 +28,21 @@ def new_aligned(like: Tensor, m: int, n: int) -> Tensor:
     return like.new_empty_strided((m, n), (padded_width(n, like), 1))
 
 
-def new_zero_padded(like: Tensor, m: int, n: int) -> Tensor:
-    """For a GEMM that sums over the padding. The first n columns are left empty."""
+def new_padded(like: Tensor, m: int, n: int, zeroed: bool) -> Tensor:
+    """The padding must be `zeroed` for a GEMM that sums over it. The first n columns are left empty."""
     matrix = like.new_empty(m, padded_width(n, like))
-    if matrix.shape[1] != n:
+    if zeroed and matrix.shape[1] != n:
         matrix[:, n:].zero_()
     return matrix
 
 
-def zero_padded(matrix: Tensor) -> Tensor:
+def padded(matrix: Tensor, zeroed: bool) -> Tensor:
     m, n = matrix.shape
     if padded_width(n, matrix) == n:
         return matrix
-    padded = new_zero_padded(matrix, m, n)
-    padded[:, :n] = matrix
-    return padded
+    copy = new_padded(matrix, m, n, zeroed)
+    copy[:, :n].copy_(matrix)
+    return copy
 
 
 def aligned_copy(tensor: Tensor) -> Tensor:

@@ -100,7 +100,8 @@ def trainable(mlp: Mlp, dtype: torch.dtype | None = None) -> Mlp:
 
 
 def eager_mlp(mlp: Mlp, activation: str) -> Tensor:
-    y = eager(Tensors(*mlp[:5]), activation)
+    """A merged weight is taken to be `gate_first`."""
+    y = (eager_merged if mlp.v is None else eager)(Tensors(*mlp[:5]), activation)
     return y if mlp.down is None else F.linear(y, mlp.down, mlp.down_bias)
 
 
@@ -154,27 +155,36 @@ class GradientOracle:
     """The output, named `out`, and each input's gradient, under that input's name. Takes split weights."""
 
     def __init__(self, mlp: Mlp, activation: str, dout: Tensor) -> None:
-        def results(dtype: torch.dtype) -> dict[str, Tensor]:
+        def results(dtype: torch.dtype, one_gemm: bool = False) -> dict[str, Tensor]:
             leaves = trainable(mlp, dtype)
-            out = eager_mlp(leaves, activation)
+            out = eager_mlp(merged_mlp(leaves, "gate_first" if one_gemm else None), activation)
             gradients = torch.autograd.grad(out, [*leaves.given().values()], dout.to(dtype))
             return {"out": out.detach(), **dict(zip(leaves.given(), gradients, strict=True))}
 
         self.exact, self.eager = results(torch.float64), results(mlp.x.dtype)
+        self.eager_merged = results(mlp.x.dtype, one_gemm=True)
 
     def faults(self, results: Mapping[str, Tensor], layout: str | None = None) -> list[str]:
-        """A line for each result whose error is past twice eager's."""
+        """A line for each result whose error is past twice eager's.
+
+        With a layout, eager may use one GEMM or two, for which cuBLAS sums in different orders.
+        """
+
+        def stored(known: dict[str, Tensor], name: str) -> Tensor:
+            partner = {"w": "v", "b": "c"}.get(name)
+            return _merge(known[name], known[partner], layout) if layout and partner else known[name]
+
         faults = []
         for name, result in results.items():
-            partner = {"w": "v", "b": "c"}.get(name)
-            judge = Judge(
-                *(
-                    _merge(known[name], known[partner], layout) if layout and partner else known[name]
-                    for known in (self.exact, self.eager)
-                )
+            exact, rivals = (
+                stored(self.exact, name),
+                (self.eager, self.eager_merged) if layout else (self.eager,),
             )
-            if result.shape != judge.exact.shape:
+            judges = [Judge(exact, stored(rival, name)) for rival in rivals]
+            if result.shape != exact.shape:
                 faults.append(f"{name} has shape {list(result.shape)}")
-            elif not judge.is_within(result, 2):
-                faults.append(f"{name} has {judge.error(result)}, where eager has {judge.eager_error}")
+            elif not any(judge.is_within(result, 2) for judge in judges):
+                faults.append(
+                    f"{name} has {judges[0].error(result)}, where eager has {judges[0].eager_error}"
+                )
         return faults

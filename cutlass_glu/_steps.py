@@ -1,6 +1,6 @@
-"""The steps of training, as private ops: torch.compile and dispatch modes see each as a whole.
+"""The steps of training as private ops, so that torch.compile and dispatch modes see each as a whole.
 
-`backend` is None where the setting at run time decides.
+They take what the functions behind them take. `backend` is None where the setting at run time decides.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +12,8 @@ from torch import Tensor
 from . import _backward, _forward
 from ._arguments import Call, Tensors, check_layer, find_activation
 from ._backend import current_backend
+from ._backward import BranchGradients, Source
+from ._codegen.activations import Activation
 
 LAYER_INPUTS = "Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor? down, Tensor? down_bias"
 _SETTINGS = "str activation, str? layout, str? backend"
@@ -20,22 +22,19 @@ _registrations = torch.library.Library("cutlass_glu", "FRAGMENT")
 
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    def run_as_given(*arguments: Any) -> Any:
-        # The forward has cast already, and the backward may be called inside another autocast.
-        with torch._C._DisableAutocast():
+    def run_as_traced(*arguments: Any) -> Any:
+        with torch._C._DisableAutocast():  # A compiled backward may be called inside one.
             return run(*arguments)
 
     name = _registrations.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _registrations.impl(name, run_as_given, "CompositeExplicitAutograd")
+    _registrations.impl(name, run_as_traced, "CompositeExplicitAutograd")
     _registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"cutlass_glu::{name}", fake, lib=_registrations)
     return getattr(torch.ops.cutlass_glu, name).default
 
 
-def _saving_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    call = check_layer(*arguments[:-1])
-    branches = _forward.new_branches(call)
-    return _forward.layer(call, arguments[-1] or current_backend(), branches), *branches
+def _run_saving_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    return _forward.saving_forward(check_layer(*arguments[:-1]), arguments[-1] or current_backend())
 
 
 def _fake_saving_forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -43,7 +42,22 @@ def _fake_saving_forward(*arguments: Any) -> tuple[Tensor, ...]:
     return call.tensors.x.new_empty(call.output_shape), *_forward.new_branches(call)
 
 
-def _branch_gradients(
+_saving_forward = _define(
+    f"_saving_forward({LAYER_INPUTS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+    _run_saving_forward,
+    _fake_saving_forward,
+)
+
+
+def saving_forward(call: Call, backend: str | None) -> tuple[Tensor, ...]:
+    return tuple(_saving_forward(*call.inputs, call.activation.name, call.layout, backend))
+
+
+def _as_outputs(gradients: BranchGradients, like: Tensor) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+def _run_branch_gradients(
     dout: Tensor,
     kept: Sequence[Any],
     down: Tensor | None,
@@ -55,25 +69,41 @@ def _branch_gradients(
 ) -> tuple[Tensor, ...]:
     known = find_activation(activation)
     source = (kept[0], kept[1]) if len(kept) == 2 else Call(Tensors(*kept), known, layout)
-    return _backward.branch_gradients(dout, source, down, known, layout, backend or current_backend(), wanted)
+    gradients = _backward.branch_gradients(
+        dout, source, down, known, layout, backend or current_backend(), wanted
+    )
+    return _as_outputs(gradients, dout)
 
 
-saving_forward = _define(
-    f"_saving_forward({LAYER_INPUTS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
-    _saving_forward,
-    _fake_saving_forward,
-)
 # `kept` is the gate and the value, or x, w, v, b and c.
-branch_gradients = _define(
+_branch_gradients = _define(
     f"_branch_gradients(Tensor dout, Tensor?[] kept, Tensor? down, SymInt n, {_SETTINGS}, bool[] wanted)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _branch_gradients,
-    lambda dout, kept, down, n, activation, layout, backend, wanted: tuple(
-        _backward.BranchGradients.new(dout, n, layout, wanted)
+    _run_branch_gradients,
+    lambda dout, kept, down, n, activation, layout, backend, wanted: _as_outputs(
+        BranchGradients.new(dout, n, layout, wanted), dout
     ),
 )
+
+
+def branch_gradients(
+    dout: Tensor,
+    source: Source,
+    down: Tensor | None,
+    activation: Activation,
+    layout: str | None,
+    backend: str | None,
+    wanted: Sequence[bool],
+) -> BranchGradients:
+    kept, n = (source.tensors, source.n) if isinstance(source, Call) else (source, source[0].shape[1])
+    outputs = _branch_gradients(dout, kept, down, n, activation.name, layout, backend, wanted)
+    return BranchGradients._make(
+        output if wants else None for output, wants in zip(outputs, wanted, strict=True)
+    )
+
+
 input_gradient = _define(
-    "_input_gradient(Tensor of_w, Tensor of_v, Tensor w, Tensor? v, str? layout) -> Tensor",
+    "_input_gradient(Tensor of_w, Tensor? of_v, Tensor w, Tensor? v, str? layout) -> Tensor",
     _backward.input_gradient,
     lambda of_w, of_v, w, v, layout: w.new_empty(of_w.shape[0], w.shape[1]),
 )

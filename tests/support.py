@@ -106,7 +106,8 @@ def assert_gradients_accurate(tensors, activation, layouts, recompute):
     for layout in layouts:
         with new_memory_is_nan():
             results = step(merged_mlp(tensors, layout), dout, activation, layout, recompute)
-        assert oracle.faults(results, layout) == [], (activation, layout)
+        faults = oracle.faults(results, layout)
+        assert not faults, f"{activation}, {layout}: {faults}"
         assert all(result.is_contiguous() and result.dtype == dout.dtype for result in results.values())
     return dout
 

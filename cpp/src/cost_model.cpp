@@ -90,7 +90,8 @@ double power_time(const Plan& plan, const Work& work, const Device& device) {
   const double excess =
       std::max(0.0, work.rows - kRowsPerOutput * outputs) * (1 + kExcessPerTileRow * reread);
   const double step = kPowerPerProduct * outputs + kPowerPerRow * rows + kPerExcessRow * excess;
-  const int halvings = (plan.tile_n % 32 != 0) + (plan.tile_n % 16 != 0);
+  const bool splits_lines = kernel.pass != Pass::kForward && plan.tile_n % 64 != 0;
+  const int halvings = splits_lines + (plan.tile_n % 32 != 0) + (plan.tile_n % 16 != 0);
   const double stores = (kPowerPerOutput + kNarrowStore * halvings) * elements_moved(kernel);
   return work.tiles / device.sm_count * (work.steps * step + stores);
 }
@@ -207,7 +208,11 @@ double fallback_microseconds(Pass pass, const Extents& extents, const Device& de
   const bool is_slow = !aligned || (pass != Pass::kDown && extents.n % kRowAlignment != 0 && extents.m > 1);
   const double gemms = is_slow ? 1.5 * overlapped(3 * products, reads) : overlapped(products, reads);
   const double passes = read_count(pass) > 0 ? kBackwardGatePasses : kGatePasses;
-  return kFallbackLaunches + kFallbackPerK * gemm_count / 2 * k + gemms + passes * memory_time(m * n, device);
+  const double time =
+      kFallbackLaunches + kFallbackPerK * gemm_count / 2 * k + gemms + passes * memory_time(m * n, device);
+  // Beside the training kernels' estimates, this one was measured to fall short.
+  constexpr double kTrainingShortfall = 1.14;
+  return pass != Pass::kForward && device.capability == 90 ? kTrainingShortfall * time : time;
 }
 
 double copy_microseconds(int64_t elements, bool transposes, const Device& device) {

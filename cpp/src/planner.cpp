@@ -49,8 +49,9 @@ int group_height(const Plan& plan, const Extents& extents, int64_t tile_rows, co
   const bool weights_stay =
       double(weight_count(plan.kernel->pass)) * extents.n * row_bytes <= device.l2_bytes / 8;
   // Hopper holds a copy of shared data in each half of its L2.
-  const int64_t rows =
-      weights_stay ? kSquareWave : std::max(kSquareWave, device.l2_bytes / 9 * 4 / row_bytes);
+  int64_t rows = weights_stay ? kSquareWave : std::max(kSquareWave, device.l2_bytes / 9 * 4 / row_bytes);
+  // This epilogue's traffic sweeps x out of L2 in any case, and DRAM prefers its rows in longer runs.
+  if (plan.kernel->pass == Pass::kDown) rows = kSquareWave / 2;
   const int64_t height = ceil_div<int64_t>(rows, plan.tile_m * plan.kernel->cluster.m);
   return ceil_div(tile_rows, ceil_div(tile_rows, height));
 }

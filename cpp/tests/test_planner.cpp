@@ -82,7 +82,8 @@ void test_edges() {
 // The fusion saves a pass over y, which outweighs cuBLAS's faster mainloop only where K is short.
 void test_choices_on_ampere() {
   const auto kernel_wins = [](Extents extents) {
-    return best_plan(kForward, extents, kA100).value().microseconds < fallback_microseconds(kForward, extents, kA100);
+    return best_plan(kForward, extents, kA100).value().microseconds <
+           fallback_microseconds(kForward, extents, kA100);
   };
   EXPECT(kernel_wins({8192, 1280, 320}) && kernel_wins({1, 14336, 4096}));
   EXPECT(!kernel_wins({8192, 28672, 8192}));

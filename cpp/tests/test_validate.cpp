@@ -1,6 +1,7 @@
 #include <cutlass_glu/glu.h>
 
 #include <cstring>
+#include <type_traits>
 
 #include "expect.h"
 #include "validate.h"
@@ -27,8 +28,25 @@ ForwardArgs merged(Layout layout) {
   return args;
 }
 
-template <class Field, class Value>
-ForwardArgs with(Field ForwardArgs::* field, Value value, ForwardArgs args = split()) {
+GateBackwardArgs backward() {
+  GateBackwardArgs args;
+  args.m = 100, args.n = 24;
+  args.dy = address(1), args.gate = address(2), args.value = address(3);
+  args.d_gate = address(4), args.d_value = address(5), args.db = address(6);
+  return args;
+}
+
+template <class Args>
+Args valid() {
+  if constexpr (std::is_same_v<Args, ForwardArgs>) {
+    return split();
+  } else {
+    return backward();
+  }
+}
+
+template <class Args, class Field, class Value>
+Args with(Field Args::* field, Value value, Args args = valid<Args>()) {
   args.*field = value;
   return args;
 }
@@ -43,6 +61,12 @@ bool refused(const ForwardArgs& args, const char* cause, Status status = Status:
   size_t bytes;
   return workspace_size(args, &bytes) == status && check_support(args) == status &&
          forward(args, nullptr) == status && std::strstr(last_error_message(), cause);
+}
+
+bool refused(const GateBackwardArgs& args, const char* cause) {
+  size_t bytes;
+  return gate_backward_workspace_size(args, &bytes) == Status::kInvalidArgument &&
+         gate_backward(args, nullptr) == Status::kInvalidArgument && std::strstr(last_error_message(), cause);
 }
 
 void test_bad_arguments() {
@@ -103,12 +127,50 @@ void test_layouts_are_only_pointers_and_strides() {
   EXPECT(is(Layout::kInterleaved, 0, 1, 2));
 }
 
+void test_saved_branches() {
+  using A = ForwardArgs;
+  const A saving = with(&A::gate, address(7), with(&A::value, address(8)));
+  EXPECT(accepted(saving) && detail::validate(saving).pass == detail::Pass::kSave);
+  EXPECT(refused(with(&A::gate, address(7)), "value is null"));
+  EXPECT(refused(with(&A::gate_stride, 8, saving), "gate_stride is 8"));
+  EXPECT(refused(with(&A::value, address(1), saving), "value overlaps x"));
+  EXPECT(refused(with(&A::value, address(7) + 2, saving), "value overlaps gate"));
+
+  // A program built against the first header has other data where the later fields would be.
+  const A first =
+      with(&A::struct_size, offsetof(A, gate), with(&A::gate, address(1), with(&A::gate_stride, -1)));
+  EXPECT(first.struct_size == 144 && accepted(first) &&
+         detail::validate(first).pass == detail::Pass::kForward);
+}
+
+void test_gate_backward() {
+  using A = GateBackwardArgs;
+  const auto workspace = [](const A& args) {
+    size_t bytes = 1;
+    EXPECT(gate_backward_workspace_size(args, &bytes) == Status::kSuccess);
+    return bytes;
+  };
+  EXPECT(workspace(backward()) > 0 && workspace(with(&A::db, nullptr)) == 0 && workspace(A{}) == 0);
+  EXPECT(refused(with(&A::struct_size, 8), "struct_size is 8"));
+  EXPECT(refused(with(&A::activation, "mish"), "'mish'"));
+  EXPECT(refused(with(&A::m, -1), "m is -1"));
+  EXPECT(refused(with(&A::dy, nullptr), "dy is null"));
+  EXPECT(refused(with(&A::d_value_stride, 8), "d_value_stride is 8"));
+  EXPECT(refused(with(&A::d_gate, address(2)), "d_gate overlaps gate"));
+  EXPECT(refused(with(&A::dc, address(6) + 46), "dc overlaps db"));
+  const A roomy = with(&A::workspace_bytes, size_t{1} << 20);
+  EXPECT(refused(with(&A::workspace, address(3), roomy), "workspace overlaps value"));
+  EXPECT(refused(with(&A::workspace, address(9) + 2, roomy), "4-byte boundary"));
+}
+
 }  // namespace
 
 int main() {
   test_bad_arguments();
   test_limits();
   test_overlap();
+  test_saved_branches();
+  test_gate_backward();
   test_layouts_are_only_pointers_and_strides();
   EXPECT(std::strcmp(status_message(Status::kInvalidArgument), "invalid argument") == 0);
   return failures > 0;

@@ -32,13 +32,17 @@ class _Step:
     def __init__(self, trainer: Trainer, mlps: Sequence[Mlp], dout: Tensor) -> None:
         self.forward, self.dout = trainer.forward, dout
         self.mlps = [trainable(merged_mlp(mlp, trainer.layout)) for mlp in mlps]
+        self.leaves = [[*mlp.given().values()] for mlp in self.mlps]
 
     def backward(self, out: Tensor, i: int) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(out, [*self.mlps[i].given().values()], self.dout)
+        return torch.autograd.grad(out, self.leaves[i], self.dout)
 
-    def __call__(self, i: int) -> dict[str, Tensor]:
-        out = self.forward(self.mlps[i])
-        return {"out": out.detach(), **dict(zip(self.mlps[i].given(), self.backward(out, i), strict=True))}
+    def __call__(self, i: int) -> None:
+        self.backward(self.forward(self.mlps[i]), i)
+
+    def results(self) -> dict[str, Tensor]:
+        out = self.forward(self.mlps[0])
+        return {"out": out.detach(), **dict(zip(self.mlps[0].given(), self.backward(out, 0), strict=True))}
 
     def kept_and_peak_bytes(self) -> tuple[int, int]:
         def requested(statistic: str) -> int:
@@ -60,7 +64,7 @@ def _checked_steps(case: Case, mlps: Sequence[Mlp], peers: Sequence[str]) -> dic
     def enter(trainers: dict[str, Trainer]) -> None:
         for name, trainer in trainers.items():
             step = _Step(trainer, mlps, dout)
-            if faults := oracle.faults(step(0), trainer.layout):
+            if faults := oracle.faults(step.results(), trainer.layout):
                 raise RuntimeError(f"wrong result from {name} for {case}: {faults}")
             steps[name] = step
 
@@ -84,10 +88,13 @@ def measure_training(
     mlps = [first, *(draw() for _ in range(rotation_length(Tensors(*first[:5])) - 1))]
     steps = _checked_steps(case, mlps, peers)
     sizes = {name: step.kept_and_peak_bytes() for name, step in steps.items()} if device == "cuda" else {}
+    # A model hands its backward to autograd's thread once for all layers; one layer would pay that each step.
+    with torch.autograd.set_multithreading_enabled(False):
+        times = race(steps, len(mlps), device, rounds, _WINDOW_MS, graphs=False)
     unit = case.m * case.n * dtype.itemsize
     return TrainingResult(
         case,
-        race(steps, len(mlps), device, rounds, _WINDOW_MS, graphs=False),
+        times,
         {name: kept / unit for name, (kept, _) in sizes.items()},
         {name: peak / unit for name, (_, peak) in sizes.items()},
     )

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import gated_mlp
-from .._arguments import Tensors
-from .._reference import Mlp, eager_merged, eager_mlp
+from .._reference import Mlp, eager_mlp
 
 
 class Trainer(NamedTuple):
@@ -19,24 +18,19 @@ class Trainer(NamedTuple):
 
 
 def _ours(activation: str, layout: str | None = None, recompute: bool = False) -> Trainer:
-    return Trainer(
-        lambda mlp: gated_mlp(**mlp._asdict(), activation=activation, layout=layout, recompute=recompute),
-        layout,
-    )
+    def forward(mlp: Any) -> Tensor:
+        x, w, v, b, c, down, down_bias = mlp
+        return gated_mlp(
+            x, w, v, down, b, c, down_bias, activation=activation, layout=layout, recompute=recompute
+        )
 
-
-def _merged_mlp(mlp: Mlp, activation: str) -> Tensor:
-    assert mlp.down is not None
-    return F.linear(eager_merged(Tensors(*mlp[:5]), activation), mlp.down, mlp.down_bias)
+    return Trainer(forward, layout)
 
 
 def _compile(activation: str) -> dict[str, Trainer]:
     torch.compiler.reset()  # Past its limit of recompilations, torch.compile would quietly run eager.
-    split, merged = (
-        partial(torch.compile(function, dynamic=False, fullgraph=True), activation=activation)
-        for function in (eager_mlp, _merged_mlp)
-    )
-    return {"compile": Trainer(split), "compile, merged": Trainer(merged, "gate_first")}
+    compiled = partial(torch.compile(eager_mlp, dynamic=False, fullgraph=True), activation=activation)
+    return {"compile": Trainer(compiled), "compile, merged": Trainer(compiled, "gate_first")}
 
 
 def _liger(activation: str) -> dict[str, Trainer]:

@@ -87,16 +87,16 @@ TILES = [
     Tile(Schedule.MULTISTAGE, 64, 32, 64, 4, warps=(2, 2)),
     Tile(Schedule.MULTISTAGE, 16, 32, 64, 4, warps=(1, 4)),
     # Training has many tokens, so a few tiles serve. Those that read in the epilogue give it a stage.
-    Tile(Schedule.PINGPONG, 128, 96, 64, 5, ALONE + SHARED_X + SHARED_WEIGHTS, purpose=Pass.SAVE),
+    Tile(Schedule.PINGPONG, 128, 96, 64, 5, ALONE + SHARED_X, purpose=Pass.SAVE),
     Tile(Schedule.PINGPONG, 128, 64, 64, 6, ALONE + SHARED_X, purpose=Pass.SAVE),
     Tile(Schedule.PINGPONG, 64, 32, 64, 12, purpose=Pass.SAVE),
     Tile(Schedule.MULTISTAGE, 128, 64, 32, 3, warps=(2, 2), purpose=Pass.SAVE),
-    Tile(Schedule.PINGPONG, 128, 96, 64, 4, ALONE + SHARED_X, purpose=Pass.RECOMPUTE),
-    Tile(Schedule.PINGPONG, 128, 64, 64, 5, purpose=Pass.RECOMPUTE),
-    Tile(Schedule.PINGPONG, 64, 64, 64, 8, purpose=Pass.RECOMPUTE),
+    Tile(Schedule.PINGPONG, 128, 96, 64, 4, purpose=Pass.RECOMPUTE),
+    Tile(Schedule.PINGPONG, 128, 64, 64, 5, ALONE + SHARED_X, purpose=Pass.RECOMPUTE),
+    Tile(Schedule.PINGPONG, 64, 64, 64, 7, purpose=Pass.RECOMPUTE),
     Tile(Schedule.MULTISTAGE, 128, 64, 32, 3, warps=(2, 2), purpose=Pass.RECOMPUTE),
     # With one weight, the same registers hold twice the columns.
-    Tile(Schedule.PINGPONG, 128, 192, 64, 4, ALONE + SHARED_X, purpose=Pass.DOWN),
-    Tile(Schedule.PINGPONG, 128, 128, 64, 5, ALONE + SHARED_X, purpose=Pass.DOWN),
-    Tile(Schedule.PINGPONG, 64, 128, 64, 7, purpose=Pass.DOWN),
+    Tile(Schedule.PINGPONG, 128, 192, 64, 4, purpose=Pass.DOWN),
+    Tile(Schedule.PINGPONG, 128, 128, 64, 5, purpose=Pass.DOWN),
+    Tile(Schedule.PINGPONG, 64, 64, 64, 10, purpose=Pass.DOWN),
 ]

@@ -16,12 +16,12 @@ constexpr int kLanes = 32, kRowsAtOnce = 8;
 template <class Element>
 using Sum = typename MathFor<Element>::Scalar;
 
-// Past the end of the row, the last element repeats.
+// Past the end of the row, the last element repeats. Packed, since unpacking here would wait for the load.
 template <class Element>
-__device__ Vector<Element> load(const Branch& matrix, int64_t row, int64_t first, int count) {
+__device__ uint4 load(const Branch& matrix, int64_t row, int64_t first, int count) {
   const Element* data = static_cast<const Element*>(matrix.data) + row * matrix.row_stride;
   if (count == kWidth<Element> && is_vectorisable<Element>(matrix)) {
-    return *reinterpret_cast<const Vector<Element>*>(data + first);
+    return *reinterpret_cast<const uint4*>(data + first);
   }
   Vector<Element> vector;
   data += first * matrix.column_stride;
@@ -30,7 +30,7 @@ __device__ Vector<Element> load(const Branch& matrix, int64_t row, int64_t first
     vector[i] = *data;
     if (i + 1 < count) data += matrix.column_stride;
   }
-  return vector;
+  return reinterpret_cast<const uint4&>(vector);
 }
 
 template <class Element>
@@ -67,11 +67,12 @@ __global__ void __launch_bounds__(kLanes* kRowsAtOnce, sizeof(Element) == 8 ? 2 
 
   T sums[2][kWidth<Element>] = {};
   for (int64_t row = blockIdx.y * band_rows + threadIdx.y; row < end; row += kRowsAtOnce) {
-    const auto gates = load<Element>(pass.gate, row, first, count);
-    const auto values = load<Element>(pass.value, row, first, count);
-    const auto dy = load<Element>(pass.dy, row, first, count);
+    const uint4 loaded[] = {load<Element>(pass.gate, row, first, count),
+                            load<Element>(pass.value, row, first, count),
+                            load<Element>(pass.dy, row, first, count)};
     Vector<Element> results[Traffic::kWrites];
     Gates::select(pass.gate_index, [&](auto gate) {
+      const auto& [gates, values, dy] = reinterpret_cast<const Vector<Element>(&)[3]>(loaded);
 #pragma unroll
       for (int i = 0; i < kWidth<Element>; ++i) {
         const auto slopes =

@@ -10,6 +10,8 @@ namespace cutlass_glu::detail::sm80 {
 // Has room for all that the warp reads, since the mainloop's stages are free by then.
 template <class Grid>
 class BoxMover {
+  using Box = typename Grid::Box;
+
  public:
   struct Storage {
     Box sending;
@@ -26,20 +28,21 @@ class BoxMover {
     cute::cp_async_fence();
   }
 
-  CUTLASS_DEVICE void receive(int box, BoxFragment* fragments) const {
+  CUTLASS_DEVICE void receive(int box, BoxFragment* fragments, int lane) const {
     if (box == 0) {
       cute::cp_async_wait<0>();
       __syncwarp();
     }
     CUTE_UNROLL
-    for (int i = 0; i < Grid::kReads; ++i) fragments[i] = storage_.received[i * Grid::kBoxes + box].read();
+    for (int i = 0; i < Grid::kReads; ++i)
+      fragments[i] = storage_.received[i * Grid::kBoxes + box].read(lane);
   }
 
-  CUTLASS_DEVICE void send(int box, const BoxFragment* fragments) {
+  CUTLASS_DEVICE void send(int box, const BoxFragment* fragments, int lane) {
     CUTE_UNROLL
     for (int i = 0; i < Traffic::kWrites; ++i) {
       if (!traffic_.writes[i].data) continue;
-      storage_.sending.write(fragments[i]);
+      storage_.sending.write(fragments[i], lane);
       __syncwarp();
       storage_.sending.store(traffic_.writes[i], Grid::corner(first_, box), output_);
       __syncwarp();

@@ -81,8 +81,8 @@ Inputs make_inputs(const Problem& problem, const Plan& plan) {
   return inputs;
 }
 
-CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_columns, int promo) {
-  return make_map(matrix, output.m, output.n, 16, box_columns, CUtensorMapL2promotion(promo));
+CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_rows, int box_columns) {
+  return make_map(matrix, output.m, output.n, box_rows, box_columns);
 }
 
 }  // namespace cutlass_glu::detail::sm90

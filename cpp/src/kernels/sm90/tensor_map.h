@@ -28,7 +28,7 @@ struct Inputs {
 
 Inputs make_inputs(const Problem& problem, const Plan& plan);
 
-// In boxes of 16 rows, swizzled if a box's row is 32, 64 or 128 bytes long. The matrix has the shape of y.
-CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_columns, int promo = 2);
+// For a matrix with aligned rows and the shape of y. Swizzled if a box's row is 32, 64 or 128 bytes long.
+CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_rows, int box_columns);
 
 }  // namespace cutlass_glu::detail::sm90

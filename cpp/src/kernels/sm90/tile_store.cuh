@@ -30,7 +30,7 @@ struct TileStore {
   }
 
   static CUtensorMap make_map(const Output& output) {
-    return make_box_map({output.y, output.stride}, output, 8 * kBoxGroups);
+    return make_box_map({output.y, output.stride}, output, 16, 8 * kBoxGroups);
   }
 
   // Returns once the storage may be written again, or the block may exit.
