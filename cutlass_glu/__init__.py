@@ -5,6 +5,7 @@ import pkgutil
 # Python started in a checkout finds these sources first, but only the installed copy has the libraries.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from . import _flops  # noqa: F401 (registers its formulas)
 from ._backend import backend
 from ._functional import explain, fused_glu, gated_mlp, glu
 

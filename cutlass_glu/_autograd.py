@@ -1,13 +1,15 @@
 """The layer's node in the autograd graph."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from . import _backward, _forward, _plain, _steps
 from ._arguments import Call, Tensors
@@ -15,7 +17,8 @@ from ._backend import current_backend
 from ._layouts import halves, merge
 from ._padding import as_rows, without_padding
 
-_ORDINARY = (Tensor, torch.nn.Parameter, type(None))
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter, type(None), FakeTensor, FunctionalTensor)
+SUBCLASS = "gradients are needed for a tensor subclass"
 _forward_mode_used = False
 
 
@@ -41,10 +44,11 @@ def why_plain(tensors: Iterable[Tensor | None]) -> str | None:
         return "forward-mode gradients are needed"
     if torch._C._are_functorch_transforms_active():
         return "gradients are needed inside a torch.func transform"
-    for tensor in tensors:
-        if type(tensor) not in _ORDINARY and is_traceable_wrapper_subclass(tensor):
-            return "gradients are needed for a tensor subclass"
-    return None
+    subclasses = (tensor for tensor in tensors if tensor is not None and type(tensor) not in ORDINARY_TYPES)
+    has_own_ops = any(
+        torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python) for tensor in subclasses
+    )
+    return SUBCLASS if has_own_ops else None
 
 
 class _Inputs(NamedTuple):
@@ -75,6 +79,8 @@ class Layer(torch.autograd.Function):
         needs = _Inputs(*ctx.needs_input_grad[1:])
         needs_branches = any(needs[:-1])
         saves, again = needs_branches and not recompute, needs_branches and recompute
+        if again:  # Autograd refuses to keep a tensor that was made in inference mode.
+            x, w, v, b, c = (t.clone() if t is not None and t.is_inference() else t for t in (x, w, v, b, c))
         with torch._C._AutoDispatchBelowADInplaceOrView():
             if not is_watched:
                 backend = backend or current_backend()
@@ -105,7 +111,8 @@ class Layer(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor | None, *d_branches: Tensor | None) -> tuple[Tensor | None, ...]:
         needs, rows = ctx.needs, None if dout is None else as_rows(dout)
         is_second_order = any(gradient is not None for gradient in d_branches)
-        with torch._C._DisableAutocast():  # The backward has the forward's dtype, wherever it is called.
+        # The backward has the forward's dtype, wherever it is called. Compiled autograd traces this function.
+        with nullcontext() if torch.compiler.is_compiling() else torch._C._DisableAutocast():
             if not any(needs[:-1]) or (rows is None and not is_second_order):
                 gradients = _Inputs()
             elif rows is None or is_second_order or _is_differentiated(rows):
@@ -124,6 +131,8 @@ class Layer(torch.autograd.Function):
 
 def _is_differentiated(dout: Tensor) -> bool:
     """Whether something follows the backward's own ops: a second backward, forward mode or vmap."""
+    if torch.compiler.is_compiling():
+        return torch.is_grad_enabled()
     return (
         torch.is_grad_enabled() or _functorch.is_legacy_batchedtensor(dout) or why_plain([dout]) is not None
     )
@@ -146,7 +155,8 @@ def _unpack(ctx: Any) -> tuple[_Inputs, tuple[Tensor, ...]]:
 def _fused_backward(ctx: Any, needs: _Inputs, dout: Tensor) -> _Inputs:
     """Peak memory depends on the order here, and on each `del`."""
     kept, branches = _unpack(ctx)
-    ctx.maybe_clear_saved_tensors()
+    if not torch.compiler.is_compiling():
+        ctx.maybe_clear_saved_tensors()
     activation, layout, n = ctx.activation, ctx.layout, ctx.n
     steps: Any
     steps, backend = (

@@ -45,14 +45,6 @@ def current_backend() -> str:
     return "auto"
 
 
-def backend_to_record() -> str | None:
-    """For an op whose backward depends on the backend, since that may run later and on another thread.
-
-    torch.compile guards on the override but not on the environment, so there None leaves that to run time.
-    """
-    return overrides.backend if torch.compiler.is_compiling() else current_backend()
-
-
 @contextmanager
 def _override(name: str, kernel: int) -> Iterator[None]:
     previous = overrides.backend, overrides.kernel

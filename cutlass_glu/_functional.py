@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor
+from torch.jit._trace import is_tracing
 
 from ._arguments import Tensors, check
 from ._autograd import needs_gradients, why_plain
-from ._backend import backend_to_record, current_backend
+from ._backend import current_backend, overrides
 from ._codegen.tiles import Pass
 from ._op import forward, layer
 from ._routing import Explanation, route
@@ -31,8 +32,8 @@ def glu(
         recompute: Keep only the inputs for the backward, which then computes the two branches again.
     """
     y: Tensor = (
-        layer(x, w, v, b, c, None, None, activation, layout, True, backend_to_record())
-        if recompute and torch.is_grad_enabled()
+        layer(x, w, v, b, c, None, None, activation, layout, True, overrides.backend)
+        if recompute and (torch.is_grad_enabled() or is_tracing())
         else forward(x, w, v, b, c, activation, layout)
     )
     return y
@@ -58,7 +59,7 @@ def gated_mlp(
     if down is None:
         raise TypeError("down is None; expected a tensor of [out_features, N]")
     out: Tensor = layer(
-        x, w, v, b, c, down, down_bias, activation, layout, bool(recompute), backend_to_record()
+        x, w, v, b, c, down, down_bias, activation, layout, bool(recompute), overrides.backend
     )
     return out
 

@@ -1,18 +1,20 @@
 """Defines the ops that users' programs hold: autocast, then autograd, then a backend.
 
 `forward` is public. `_layer` is what `gated_mlp` and `recompute` call, and exported programs store its name.
+It takes the thread's backend as an argument, since its backward may run on another thread.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch.utils.checkpoint import checkpoint
 
 from . import _forward, _plain
 from ._arguments import Call, Tensors, autocast_dtype, check, check_layer
-from ._autograd import Layer, Request, needs_gradients, why_plain
+from ._autograd import SUBCLASS, Layer, Request, needs_gradients, why_plain
 from ._backend import current_backend
 from ._routing import refusal, route
 from ._steps import LAYER_INPUTS
@@ -74,6 +76,8 @@ def _with_gradients(keys: DispatchKeySet, call: Call, recompute: bool, backend: 
         return out
     if (backend or current_backend()) == "dual_gemm":
         raise refusal(route(call, "dual_gemm", plain_because=reason).reasons)
+    if recompute and reason == SUBCLASS:
+        return cast(Tensor, checkpoint(lambda *_: _plain.run(call), *inputs, use_reentrant=False))
     return _plain.run(call)
 
 
@@ -106,6 +110,14 @@ def _layer_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
     return _run_layer(*arguments) if _goes_straight_to_cuda(keys) else _below_autograd(layer, keys, arguments)
 
 
+def _saving_forward_autograd(keys: DispatchKeySet, *arguments: Any) -> Any:
+    """Gradients reach this op only in a graph that was traced below `forward` or `_layer`, as by make_fx."""
+    if not needs_gradients(arguments[:7]):
+        return _below_autograd(torch.ops.cutlass_glu._saving_forward.default, keys, arguments)
+    request = Request(check_layer(*arguments[:9]), False, arguments[-1], is_watched=True)
+    return (*Layer.apply(request, *arguments[:7]), None, None)[:3]
+
+
 def _autocast(op: Any, device_type: str, key: DispatchKey) -> Callable[..., Tensor]:
     keys = DispatchKeySet(key)
 
@@ -136,3 +148,4 @@ def _register(
 
 _register(forward, _run_forward, _fake_forward, _forward_autograd)
 _register(layer, _run_layer, _fake_layer, _layer_autograd)
+_registrations.impl("_saving_forward", _saving_forward_autograd, "Autograd", with_keyset=True)

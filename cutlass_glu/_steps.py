@@ -21,14 +21,21 @@ _SETTINGS = "str activation, str? layout, str? backend"
 _registrations = torch.library.Library("cutlass_glu", "FRAGMENT")
 
 
-def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _refuse_gradients(*_: Any) -> None:
+    raise RuntimeError(
+        "a traced backward of cutlass_glu cannot be differentiated; trace with create_graph=True"
+    )
+
+
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], is_backward: bool = True) -> Any:
     def run_as_traced(*arguments: Any) -> Any:
         with torch._C._DisableAutocast():  # A compiled backward may be called inside one.
             return run(*arguments)
 
     name = _registrations.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _registrations.impl(name, run_as_traced, "CompositeExplicitAutograd")
-    _registrations.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    if is_backward:
+        torch.library.register_autograd(f"cutlass_glu::{name}", _refuse_gradients, lib=_registrations)
     torch.library.register_fake(f"cutlass_glu::{name}", fake, lib=_registrations)
     return getattr(torch.ops.cutlass_glu, name).default
 
@@ -46,6 +53,7 @@ _saving_forward = _define(
     f"_saving_forward({LAYER_INPUTS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
     _run_saving_forward,
     _fake_saving_forward,
+    is_backward=False,  # Its gradient is registered in _op.py.
 )
 
 

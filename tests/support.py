@@ -146,3 +146,13 @@ def kernels_launched(function):
         function()
         torch.cuda.synchronize()
     return [event.name for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def gradients(leaves, function, dout=None):
+    out = function(leaves)
+    dout = torch.linspace(-1, 1, out.numel()).view(out.shape).to(out) if dout is None else dout
+    return out, *torch.autograd.grad(out, [t for t in leaves.given().values() if t.requires_grad], dout)
+
+
+def assert_same(results, expected):
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)

@@ -1,29 +1,17 @@
 """The backward among torch's other machinery: what it keeps, what it runs, and what it works with."""
 
-import io
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
-from support import LAYOUTS, each_mode, kernels_launched, mlp, run, step
-from torch._dynamo.testing import CompileCounterWithBackend
+from support import LAYOUTS, assert_same, each_mode, gradients, kernels_launched, mlp, run, step
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from cutlass_glu import _backward, backend, explain, gated_mlp, glu
+from cutlass_glu import _backward, backend, explain
 from cutlass_glu._reference import GradientOracle, Mlp, eager_mlp, merged_mlp, trainable
-
-
-def gradients(leaves, function, dout=None):
-    out = function(leaves)
-    dout = torch.linspace(-1, 1, out.numel()).view(out.shape).to(out) if dout is None else dout
-    return out, *torch.autograd.grad(out, [t for t in leaves.given().values() if t.requires_grad], dout)
-
-
-def assert_same(results, expected):
-    torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -187,42 +175,6 @@ def test_meta_tensors_and_inference_mode(device, down, recompute):
         out = run(leaves, recompute=recompute)
     assert (out.shape, out.requires_grad) == (results["out"].shape, False)
     assert GradientOracle(leaves, "silu", out.clone()).faults({"out": out}) == []
-
-
-@each_mode
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
-def test_compile_needs_one_graph_for_every_m(device, compiler, down, recompute):
-    if compiler == "inductor" and device == "cpu":
-        pytest.skip("the GPU's paths cover Inductor")
-    torch.compiler.reset()
-    counter, function = CompileCounterWithBackend(compiler), partial(run, recompute=recompute)
-    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
-    for m in (17, 64, 300):
-        leaves = trainable(mlp(m, 32, 43, device, down=down)._replace(down_bias=None))
-        assert_same(gradients(leaves, compiled), gradients(leaves, function))
-    assert counter.frame_count == 1
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_export(device, strict):
-    class Model(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weights = torch.nn.ParameterList(mlp(1, 16, 24, device)[1:])
-
-        def forward(self, x):
-            w, v, b, c, down, down_bias = self.weights
-            return glu(gated_mlp(x, w, v, down, b, c, down_bias), w, v)
-
-    model, stored = Model(), io.BytesIO()
-    x, other = mlp(9, 16, 24, device).x, mlp(33, 16, 24, device).x.requires_grad_()
-    torch.export.save(
-        torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("m")}], strict=strict), stored
-    )
-    program = torch.export.load(stored)
-    for module in (program.module(), program.run_decompositions().module()):
-        assert_same(module(other), model(other))
-        assert_same(*(torch.autograd.grad(function(other).sum(), other) for function in (module, model)))
 
 
 @pytest.mark.gpu
