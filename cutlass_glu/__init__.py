@@ -8,5 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from . import _flops  # noqa: F401 (registers its formulas)
 from ._backend import backend
 from ._functional import explain, fused_glu, gated_mlp, glu
+from ._models.modules import GLU, GatedMLP
+from ._models.patching import patch, unpatch
 
-__all__ = ["backend", "explain", "fused_glu", "gated_mlp", "glu"]
+__all__ = ["GLU", "GatedMLP", "backend", "explain", "fused_glu", "gated_mlp", "glu", "patch", "unpatch"]

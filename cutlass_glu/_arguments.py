@@ -35,10 +35,11 @@ class Call(NamedTuple):
     activation: Activation
     layout: str | None
     down: Down | None = None
+    low_rank: Tensors | None = None  # A second x, w and v, whose products join the branches.
 
     @property
     def inputs(self) -> tuple[Tensor | None, ...]:
-        return (*self.tensors, *(self.down or (None, None)))
+        return (*self.tensors, *(self.down or (None, None)), *(self.low_rank or (None, None, None))[:3])
 
     @property
     def n(self) -> int:
@@ -117,12 +118,7 @@ def check(tensors: Tensors, activation: str, layout: str | None, autocast: torch
     return Call(tensors, find_activation(activation), layout)
 
 
-def check_layer(*arguments: Any) -> Call:
-    """Takes x, w, v, b, c, down, down_bias, activation and layout."""
-    *tensors, down, bias, activation, layout = arguments
-    call = check(Tensors(*tensors), activation, layout)
-    if down is None:
-        return call
+def _checked_down(call: Call, down: Tensor, bias: Tensor | None) -> Down:
     _check_kinds({"down": down} if bias is None else {"down": down, "down_bias": bias}, call.tensors.x, None)
     if down.dim() != 2 or down.shape[1] != call.n:
         raise ValueError(f"down has shape {list(down.shape)}; expected [out_features, {call.n}], to match w")
@@ -130,4 +126,48 @@ def check_layer(*arguments: Any) -> Call:
         raise ValueError(
             f"down_bias has shape {list(bias.shape)}; expected {list(down.shape[:1])}, to match down"
         )
-    return Call(call.tensors, call.activation, layout, Down(down, bias))
+    return Down(down, bias)
+
+
+def _checked_low_rank(call: Call, x: Tensor, w: Tensor, v: Tensor | None) -> Tensors:
+    term = check(Tensors(x, w, v, None, None), call.activation.name, call.layout)
+    _check_kinds({"the low-rank term": x}, call.tensors.x, None)
+    if term.y_shape != call.y_shape:
+        raise ValueError(f"the low-rank term has shape {list(term.y_shape)}; expected {list(call.y_shape)}")
+    return term.tensors
+
+
+class LayerArguments(NamedTuple):
+    """Those of the op `_layer`. Programs have stored its calls, so new ones go last, with a default."""
+
+    x: Tensor
+    w: Tensor
+    v: Tensor | None
+    b: Tensor | None
+    c: Tensor | None
+    down: Tensor | None
+    down_bias: Tensor | None
+    activation: str
+    layout: str | None
+    recompute: bool
+    backend: str | None  # None leaves it to the setting at run time.
+    low_x: Any = None
+    low_w: Any = None
+    low_v: Tensor | None = None
+
+    @staticmethod
+    def of(call: Call, recompute: bool, backend: str | None) -> "LayerArguments":
+        inputs = call.inputs
+        return LayerArguments._make(
+            (*inputs[:7], call.activation.name, call.layout, recompute, backend, *inputs[7:])
+        )
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        return self[:7] + self[11:]
+
+    def checked(self) -> Call:
+        call = check(Tensors(*self[:5]), self.activation, self.layout)
+        down = None if self.down is None else _checked_down(call, self.down, self.down_bias)
+        low_rank = None if self.low_x is None else _checked_low_rank(call, self.low_x, self.low_w, self.low_v)
+        return Call(*call[:3], down, low_rank)

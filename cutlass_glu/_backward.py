@@ -1,13 +1,13 @@
 """The steps of the backward. They are separate, so that each matrix can be freed as soon as it is spent."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from . import _dual_gemm, _fallback, _forward, _plain
-from ._arguments import Call
+from ._arguments import Call, Tensors
 from ._codegen.activations import Activation
 from ._codegen.tiles import Pass
 from ._layouts import halves, side_by_side
@@ -15,6 +15,12 @@ from ._padding import ALIGNMENT, padded, padded_width, without_padding
 
 # The saved gate and value, or the call with which to compute them again.
 Source: TypeAlias = tuple[Tensor, Tensor] | Call
+
+
+def call_again(kept: Sequence[Any], activation: Activation, layout: str | None) -> Call:
+    """From x, w, v, b and c, and the low-rank x, w and v."""
+    low_rank = None if kept[5] is None else Tensors(kept[5], kept[6], kept[7], None, None)
+    return Call(Tensors(*kept[:5]), activation, layout, None, low_rank)
 
 
 class BranchGradients(NamedTuple):
@@ -73,7 +79,7 @@ def branch_gradients(
             if total is not None and matrix is not None:
                 torch.sum(matrix, 0, out=total)
     else:
-        gate, value = _plain.branches(source.tensors, layout) if isinstance(source, Call) else source
+        gate, value = _plain.branches(source) if isinstance(source, Call) else source
         _fallback.gate_backward(activation, gate, value, dy, writes, sums)
     return results
 

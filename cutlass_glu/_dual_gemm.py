@@ -75,14 +75,19 @@ def run_pass(
     """Runs a dual GEMM that fills `writes`, unless the call is one for the fallback."""
     if backend == "fallback":
         return False
-    if _try_pass(
-        purpose, (*call.tensors, dy, None, *writes), call.activation, call.layout, backend == "auto"
-    ):
+    low_rank = call.inputs[7:]
+    arguments = (*call.tensors, *low_rank, dy, None, *writes)
+    if _try_pass(purpose, arguments, call.activation, call.layout, backend == "auto"):
         return True
     tensors = prepare(call, backend, purpose)
     if tensors is None:
         return False
-    arguments = (*tensors, None if dy is None else _loadable(dy), None, *writes)
+    arguments = (
+        *tensors,
+        *(None if tensor is None else _loadable(tensor) for tensor in (*low_rank, dy)),
+        None,
+        *writes,
+    )
     if not _try_pass(purpose, arguments, call.activation, call.layout, only_if_faster=False):
         raise refusal(("the library declined a call that was routed to it",))
     return True
@@ -99,7 +104,7 @@ def run_down(
     """Runs `dout @ down` with the gate's backward as its epilogue, unless that is slower or has no kernel."""
 
     def attempt(dout: Tensor, down: Tensor, *branches: Tensor) -> bool:
-        arguments = (dout, down, None, None, None, *branches, *writes)
+        arguments = (dout, down, *(None,) * 6, *branches, *writes)
         return _try_pass(Pass.DOWN, arguments, activation, None, only_if_faster=backend == "auto")
 
     if backend == "fallback":

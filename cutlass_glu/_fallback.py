@@ -36,6 +36,11 @@ def store_branches(call: Call, gate: Tensor, value: Tensor) -> None:
     rows = as_rows(x)
     linear_into(gate, rows, w, b)
     linear_into(value, rows, v, c)
+    if call.low_rank is not None:
+        x, w, v, *_ = as_split(call.low_rank, call.layout)
+        assert v is not None
+        gate.addmm_(as_rows(x), w.T)
+        value.addmm_(as_rows(x), v.T)
 
 
 def apply_gate(activation: Activation, gate: Tensor, value: Tensor, y: Tensor) -> None:
@@ -71,7 +76,7 @@ def gate_backward(
 def run(call: Call) -> Tensor:
     if not _has_gate_kernel(call.activation, call.tensors.x):
         return _plain.run(call)
-    gate, value = _plain.branches(call.tensors, call.layout)
+    gate, value = _plain.branches(call)
     y = gate.new_empty(call.y_shape)
     apply_gate(call.activation, gate, value, y.view(gate.shape))
     return y

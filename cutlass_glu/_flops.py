@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from . import _op  # noqa: F401 (defines the ops)
+from ._arguments import LayerArguments
 
 Shape: TypeAlias = Sequence[int]
 
@@ -22,14 +23,13 @@ def _forward(x: Shape, w: Shape, v: Shape | None = None, *_: Any, **__: Any) -> 
     return _products(x, w, v)
 
 
-def _layer(
-    x: Shape, w: Shape, v: Shape | None, b: Any, c: Any, down: Shape | None, *_: Any, **__: Any
-) -> int:
-    return _products(x, w, v, down)
+def _layer(*arguments: Any, **_: Any) -> int:
+    given: Any = LayerArguments(*arguments)
+    return _products(given.x, given.w, given.v, given.down, given.low_w, given.low_v)
 
 
 def _branch_gradients(dout: Shape, kept: Sequence[Any], down: Shape | None, *_: Any, **__: Any) -> int:
-    return _products(dout, down, *(kept[1:3] if len(kept) > 2 else ()))
+    return _products(dout, down, *((*kept[1:3], *kept[6:]) if len(kept) > 2 else ()))
 
 
 def _input_gradient(of_w: Shape, of_v: Any, w: Shape, v: Shape | None, *_: Any, **__: Any) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 from . import _dual_gemm, _fallback, _plain
 from ._arguments import Call, Tensors, check
 from ._codegen.tiles import Pass
-from ._padding import as_rows, new_aligned, new_padded, padded, without_padding
+from ._padding import MIN_ROWS_TO_PAD_WEIGHT, as_rows, new_aligned, new_padded, padded, without_padding
 
 
 def glu(tensors: Tensors, activation: str, layout: str | None, backend: str) -> Tensor:
@@ -33,7 +33,7 @@ def glu_into(y: Tensor, call: Call, backend: str, branches: tuple[Tensor, Tensor
     if _dual_gemm.run_pass(call, backend, purpose, (*(branches or (None, None)), y)):
         return
     if branches is None:
-        branches = _plain.branches(call.tensors, call.layout)
+        branches = _plain.branches(call)
     else:
         _fallback.store_branches(call, *branches)
     _fallback.apply_gate(call.activation, *branches, y)
@@ -53,6 +53,10 @@ def layer(call: Call, backend: str, branches: tuple[Tensor, Tensor] | None = Non
     rows = as_rows(out)
     if call.down is None:
         glu_into(rows, call, backend, branches)
+    elif rows.shape[0] < MIN_ROWS_TO_PAD_WEIGHT:
+        y = x.new_empty(rows.shape[0], n)
+        glu_into(y, call, backend, branches)
+        _fallback.linear_into(rows, y, *call.down)
     else:
         y = new_padded(x, rows.shape[0], n, zeroed=True)
         glu_into(without_padding(y, n), call, backend, branches)

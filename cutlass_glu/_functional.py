@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.jit._trace import is_tracing
 
-from ._arguments import Tensors, check
-from ._autograd import needs_gradients, why_plain
+from ._arguments import LayerArguments, Tensors, check
 from ._backend import current_backend, overrides
 from ._codegen.tiles import Pass
-from ._op import forward, layer
+from ._differentiation import needs_gradients, why_plain
+from ._op import forward, run_layer
 from ._routing import Explanation, route
 
 
@@ -31,12 +31,13 @@ def glu(
             `gate_first`, `gate_last` or `interleaved`.
         recompute: Keep only the inputs for the backward, which then computes the two branches again.
     """
-    y: Tensor = (
-        layer(x, w, v, b, c, None, None, activation, layout, True, overrides.backend)
-        if recompute and (torch.is_grad_enabled() or is_tracing())
-        else forward(x, w, v, b, c, activation, layout)
+    if not recompute and type(x) is Tensor:  # The common case, at the least host time.
+        y: Tensor = forward(x, w, v, b, c, activation, layout)
+        return y
+    recompute = bool(recompute) and (torch.is_grad_enabled() or is_tracing())
+    return run_layer(
+        LayerArguments(x, w, v, b, c, None, None, activation, layout, recompute, overrides.backend)
     )
-    return y
 
 
 def gated_mlp(
@@ -58,10 +59,9 @@ def gated_mlp(
     """
     if down is None:
         raise TypeError("down is None; expected a tensor of [out_features, N]")
-    out: Tensor = layer(
-        x, w, v, b, c, down, down_bias, activation, layout, bool(recompute), overrides.backend
+    return run_layer(
+        LayerArguments(x, w, v, b, c, down, down_bias, activation, layout, bool(recompute), overrides.backend)
     )
-    return out
 
 
 def fused_glu(

@@ -5,19 +5,20 @@ It takes the thread's backend as an argument, since its backward may run on anot
 """
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils.checkpoint import checkpoint
 
-from . import _forward, _plain
-from ._arguments import Call, Tensors, autocast_dtype, check, check_layer
-from ._autograd import SUBCLASS, Layer, Request, needs_gradients, why_plain
+from . import _containers, _forward, _plain
+from ._arguments import Call, LayerArguments, Tensors, autocast_dtype, check
+from ._autograd import Layer, Request
 from ._backend import current_backend
+from ._differentiation import SUBCLASS, needs_gradients, why_plain
 from ._routing import refusal, route
-from ._steps import LAYER_INPUTS
+from ._steps import LAYER_SCHEMA
 
 _registrations = torch.library.Library("cutlass_glu", "FRAGMENT")
 _registrations.define(
@@ -25,10 +26,7 @@ _registrations.define(
     'str activation="silu", str? layout=None) -> Tensor',
     tags=(torch.Tag.pt2_compliant_tag,),
 )
-_registrations.define(
-    f"_layer({LAYER_INPUTS}, str activation, str? layout, bool recompute, str? backend) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
+_registrations.define(f"_layer({LAYER_SCHEMA}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 forward, layer = torch.ops.cutlass_glu.forward.default, torch.ops.cutlass_glu._layer.default
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
@@ -58,11 +56,12 @@ def _fake_forward(*arguments: Any) -> Tensor:
 
 
 def _run_layer(*arguments: Any) -> Tensor:
-    return _forward.layer(check_layer(*arguments[:9]), arguments[-1] or current_backend())
+    given = LayerArguments(*arguments)
+    return _forward.layer(given.checked(), given.backend or current_backend())
 
 
 def _fake_layer(*arguments: Any) -> Tensor:
-    call = check_layer(*arguments[:9])
+    call = LayerArguments(*arguments).checked()
     return call.tensors.x.new_empty(call.output_shape)
 
 
@@ -77,7 +76,8 @@ def _with_gradients(keys: DispatchKeySet, call: Call, recompute: bool, backend: 
     if (backend or current_backend()) == "dual_gemm":
         raise refusal(route(call, "dual_gemm", plain_because=reason).reasons)
     if recompute and reason == SUBCLASS:
-        return cast(Tensor, checkpoint(lambda *_: _plain.run(call), *inputs, use_reentrant=False))
+        out = checkpoint(lambda *_: _plain.run(call), *inputs, use_reentrant=False)
+        return out
     return _plain.run(call)
 
 
@@ -94,28 +94,42 @@ def _below_autograd(op: Any, keys: DispatchKeySet, arguments: tuple[Any, ...]) -
         return out
 
 
+def run_layer(given: LayerArguments) -> Tensor:
+    """By the public op where that serves, since it takes less host time."""
+    if _containers.holds_any(given.inputs):
+        return _containers.run(given, run_layer)
+    is_plain = given.down is None and given.low_x is None and not given.recompute
+    out: Tensor = forward(*given[:5], given.activation, given.layout) if is_plain else layer(*given)
+    return out
+
+
 def _forward_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
     tensors, activation, layout = _bind(*arguments)
+    is_direct = _goes_straight_to_cuda(keys)
+    if not is_direct and _containers.holds_any(tensors):
+        return run_layer(LayerArguments(*tensors, None, None, activation, layout, False, None))
     if needs_gradients(tensors):
         # Its backward is the same on every backend, so none need be recorded.
         return _with_gradients(keys, check(tensors, activation, layout), recompute=False, backend=None)
-    if _goes_straight_to_cuda(keys):
+    if is_direct:
         return _forward.glu(tensors, activation, layout, current_backend())
     return _below_autograd(forward, keys, arguments)
 
 
 def _layer_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
-    if needs_gradients(arguments[:7]):
-        return _with_gradients(keys, check_layer(*arguments[:9]), *arguments[9:])
+    given = LayerArguments(*arguments)
+    if needs_gradients(given.inputs):
+        return _with_gradients(keys, given.checked(), given.recompute, given.backend)
     return _run_layer(*arguments) if _goes_straight_to_cuda(keys) else _below_autograd(layer, keys, arguments)
 
 
 def _saving_forward_autograd(keys: DispatchKeySet, *arguments: Any) -> Any:
     """Gradients reach this op only in a graph that was traced below `forward` or `_layer`, as by make_fx."""
-    if not needs_gradients(arguments[:7]):
+    given = LayerArguments(*arguments)
+    if not needs_gradients(given.inputs):
         return _below_autograd(torch.ops.cutlass_glu._saving_forward.default, keys, arguments)
-    request = Request(check_layer(*arguments[:9]), False, arguments[-1], is_watched=True)
-    return (*Layer.apply(request, *arguments[:7]), None, None)[:3]
+    request = Request(given.checked(), False, given.backend, is_watched=True)
+    return (*Layer.apply(request, *given.inputs), None, None)[:3]
 
 
 def _autocast(op: Any, device_type: str, key: DispatchKey) -> Callable[..., Tensor]:

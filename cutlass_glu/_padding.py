@@ -10,6 +10,7 @@ from torch import Tensor
 
 ALIGNMENT = 8
 _PITCH = 32  # Keeps the kernels' stores on whole memory sectors.
+MIN_ROWS_TO_PAD_WEIGHT = 256  # With fewer tokens, the copy takes longer than it saves.
 
 
 def as_rows(tensor: Tensor) -> Tensor:

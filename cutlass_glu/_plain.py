@@ -37,13 +37,21 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def branches(tensors: Tensors, layout: str | None) -> tuple[Tensor, Tensor]:
-    """The gate and the value, as matrices."""
+def _products(tensors: Tensors, layout: str | None) -> tuple[Tensor, Tensor]:
     x, w, v, b, c = tensors
     if layout is not None:
         return halves(F.linear(as_rows(x), w, b), layout, dim=1)
     assert v is not None
     return F.linear(as_rows(x), w, b), F.linear(as_rows(x), v, c)
+
+
+def branches(call: Call) -> tuple[Tensor, Tensor]:
+    """The gate and the value, as matrices."""
+    gate, value = _products(call.tensors, call.layout)
+    if call.low_rank is None:
+        return gate, value
+    to_gate, to_value = _products(call.low_rank, call.layout)
+    return gate + to_gate, value + to_value
 
 
 def apply_gate(activation: Activation, gate: Tensor, value: Tensor) -> Tensor:
@@ -60,6 +68,6 @@ def differentiate(
 
 
 def run(call: Call) -> Tensor:
-    gate, value = (branch.view(call.y_shape) for branch in branches(call.tensors, call.layout))
+    gate, value = (branch.view(call.y_shape) for branch in branches(call))
     y = apply_gate(call.activation, gate, value)
     return y if call.down is None else F.linear(y, *call.down)

@@ -30,9 +30,10 @@ def refusal(reasons: tuple[str, ...]) -> RuntimeError:
     return RuntimeError(f"the backend is dual_gemm, which cannot run this call: {'; '.join(reasons)}")
 
 
-def _extents(call: Call) -> tuple[int, int, int]:
+def _extents(call: Call) -> tuple[int, int, int, int]:
+    """M, N, K, and the rank of the low-rank term."""
     *leading, n = call.y_shape
-    return math.prod(leading), n, call.tensors.x.shape[-1]
+    return math.prod(leading), n, call.tensors.x.shape[-1], call.low_rank.x.shape[-1] if call.low_rank else 0
 
 
 def _unmet_conditions(call: Call, dtype: torch.dtype) -> list[str]:
@@ -46,7 +47,7 @@ def _unmet_conditions(call: Call, dtype: torch.dtype) -> list[str]:
         return [*reasons, MISSING]
     if call.activation.name not in GATE_INDICES:
         reasons.append(f"the library was built without {call.activation.name}")
-    for name, extent in zip("MNK", _extents(call), strict=True):
+    for name, extent in zip("MNK", _extents(call), strict=False):
         if extent > native.MAX_EXTENT:
             reasons.append(f"{name} is {extent}, past the kernel's limit of {native.MAX_EXTENT}")
     return reasons
@@ -76,14 +77,14 @@ def _fallback_wins(
         native.copy_microseconds(tensor.numel(), _is_transposed(tensor), device)
         for tensor in misfits.values()
     )
-    m, n, k = _extents(call)
+    m, n, k, rank = _extents(call)
     # cuBLAS reads a transposed matrix at full speed, and torch copies for it what has no even rows.
     aligned = True
     for name in misfits.keys() & {"x", "w", "v"}:
         tensor = misfits[name].mT if _is_transposed(misfits[name]) else misfits[name]
         if tensor.dim() <= 2 or tensor.is_contiguous():
             aligned &= is_loadable(tensor) if tensor.stride(-1) == 1 else k % ALIGNMENT == 0
-    return ours > native.fallback_microseconds(purpose, m, n, k, device, aligned)
+    return ours > native.fallback_microseconds(purpose, m, n, k, rank, device, aligned)
 
 
 def route_on(
@@ -97,6 +98,8 @@ def route_on(
     plan = native.plan(purpose, *_extents(call), device, overrides.kernel)
     if plan is None:
         capability = f"compute capability {device.capability / 10}"
+        if call.low_rank:
+            return Explanation("fallback", reasons=(f"no kernel takes a low-rank term on {capability}",))
         if overrides.kernel != PLANNER_CHOICE:
             return Explanation(
                 "fallback", reasons=(f"the forced kernel cannot run this shape on {capability}",)

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from . import _backward, _forward
-from ._arguments import Call, Tensors, check_layer, find_activation
+from ._arguments import Call, LayerArguments, find_activation
 from ._backend import current_backend
 from ._backward import BranchGradients, Source
 from ._codegen.activations import Activation
 
-LAYER_INPUTS = "Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor? down, Tensor? down_bias"
-_SETTINGS = "str activation, str? layout, str? backend"
+LAYER_SCHEMA = (
+    "Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor? down, Tensor? down_bias, str activation, "
+    "str? layout, bool recompute, str? backend, Tensor? low_x=None, Tensor? low_w=None, Tensor? low_v=None"
+)
 
 _registrations = torch.library.Library("cutlass_glu", "FRAGMENT")
 
@@ -41,16 +43,17 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], is_b
 
 
 def _run_saving_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    return _forward.saving_forward(check_layer(*arguments[:-1]), arguments[-1] or current_backend())
+    given = LayerArguments(*arguments)
+    return _forward.saving_forward(given.checked(), given.backend or current_backend())
 
 
 def _fake_saving_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    call = check_layer(*arguments[:-1])
+    call = LayerArguments(*arguments).checked()
     return call.tensors.x.new_empty(call.output_shape), *_forward.new_branches(call)
 
 
 _saving_forward = _define(
-    f"_saving_forward({LAYER_INPUTS}, {_SETTINGS}) -> (Tensor, Tensor, Tensor)",
+    f"_saving_forward({LAYER_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _run_saving_forward,
     _fake_saving_forward,
     is_backward=False,  # Its gradient is registered in _op.py.
@@ -58,7 +61,7 @@ _saving_forward = _define(
 
 
 def saving_forward(call: Call, backend: str | None) -> tuple[Tensor, ...]:
-    return tuple(_saving_forward(*call.inputs, call.activation.name, call.layout, backend))
+    return tuple(_saving_forward(*LayerArguments.of(call, False, backend)))
 
 
 def _as_outputs(gradients: BranchGradients, like: Tensor) -> tuple[Tensor, ...]:
@@ -76,17 +79,17 @@ def _run_branch_gradients(
     wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:
     known = find_activation(activation)
-    source = (kept[0], kept[1]) if len(kept) == 2 else Call(Tensors(*kept), known, layout)
+    source = (kept[0], kept[1]) if len(kept) == 2 else _backward.call_again(kept, known, layout)
     gradients = _backward.branch_gradients(
         dout, source, down, known, layout, backend or current_backend(), wanted
     )
     return _as_outputs(gradients, dout)
 
 
-# `kept` is the gate and the value, or x, w, v, b and c.
+# `kept` is the gate and the value, or what `call_again` takes.
 _branch_gradients = _define(
-    f"_branch_gradients(Tensor dout, Tensor?[] kept, Tensor? down, SymInt n, {_SETTINGS}, bool[] wanted)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "_branch_gradients(Tensor dout, Tensor?[] kept, Tensor? down, SymInt n, str activation, str? layout, "
+    "str? backend, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run_branch_gradients,
     lambda dout, kept, down, n, activation, layout, backend, wanted: _as_outputs(
         BranchGradients.new(dout, n, layout, wanted), dout
@@ -103,7 +106,11 @@ def branch_gradients(
     backend: str | None,
     wanted: Sequence[bool],
 ) -> BranchGradients:
-    kept, n = (source.tensors, source.n) if isinstance(source, Call) else (source, source[0].shape[1])
+    kept, n = (
+        ((*source.tensors, *source.inputs[7:]), source.n)
+        if isinstance(source, Call)
+        else (source, source[0].shape[1])
+    )
     outputs = _branch_gradients(dout, kept, down, n, activation.name, layout, backend, wanted)
     return BranchGradients._make(
         output if wants else None for output, wants in zip(outputs, wanted, strict=True)

@@ -1,5 +1,8 @@
+import subprocess
+import sys
 import warnings
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from cutlass_glu import explain, gated_mlp, glu
 from cutlass_glu._library import MISSING, native
+from cutlass_glu._models import fusion
 from cutlass_glu._reference import (
     TORCH_ACTIVATIONS,
     GradientOracle,
@@ -156,3 +160,25 @@ def gradients(leaves, function, dout=None):
 
 def assert_same(results, expected):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+@contextmanager
+def recorded_layers():
+    """The arguments of each call that a module gives to the op."""
+    calls, original = [], fusion.run_layer
+    with mock.patch.object(fusion, "run_layer", lambda given: calls.append(given) or original(given)):
+        yield calls
+
+
+def distance(result, exact):
+    return ((result.double() - exact).norm() / exact.norm()).item()
+
+
+def run_python(script, *arguments, ranks=None):
+    """What it prints. With `ranks`, under torchrun."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks else []
+    done = subprocess.run(
+        [sys.executable, *launcher, script, *arguments], capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done.stdout

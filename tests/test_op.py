@@ -86,7 +86,7 @@ def test_parameters_take_the_kernel_without_grad_mode(dual_gemm):
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
 def test_compiled_forward_mode_keeps_its_tangents(compiler, monkeypatch):
-    monkeypatch.setattr("cutlass_glu._autograd._forward_mode_used", False)
+    monkeypatch.setattr("cutlass_glu._differentiation._forward_mode_used", False)
     tensors = layer(4, 6, 6, dtype=torch.float64)
 
     def tangent(x):

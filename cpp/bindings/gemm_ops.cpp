@@ -129,10 +129,10 @@ std::optional<Problem> down_problem(const Tensor& dout, const Tensor& down, int 
 }
 
 // Any pass, into matrices that the caller has allocated. See Traffic for their order.
-bool gemm_pass(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c,
-               OptionalTensor read_0, OptionalTensor read_1, OptionalTensor write_0, OptionalTensor write_1,
-               OptionalTensor y, int64_t pass_index, int64_t gate, int64_t layout, int64_t kernel,
-               bool only_if_faster) {
+bool gemm_pass(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c, OptionalTensor low_x,
+               OptionalTensor low_w, OptionalTensor low_v, OptionalTensor read_0, OptionalTensor read_1,
+               OptionalTensor write_0, OptionalTensor write_1, OptionalTensor y, int64_t pass_index,
+               int64_t gate, int64_t layout, int64_t kernel, bool only_if_faster) {
   const auto pass = static_cast<Pass>(pass_index);
   const char* activation = gates().at(gate).spellings[0];
   std::optional<Problem> problem;
@@ -145,6 +145,14 @@ bool gemm_pass(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalT
   if (!problem) return false;
 
   const int64_t m = problem->extents.m, n = problem->extents.n;
+  if (low_x && low_w) {
+    const auto args =
+        describe(*low_x, *low_w, low_v, std::nullopt, std::nullopt, static_cast<Layout>(layout));
+    if (!args || !is_like(*low_x, x) || args->m != m || args->n != n) return false;
+    const Problem term = validate_inputs(*args);
+    problem->extents.rank = args->k;
+    problem->low_rank = {term.x, term.w, term.v};
+  }
   const Target y_target = target_of(y, x, m, n);
   problem->pass = pass;
   problem->output.y = y_target.data, problem->output.stride = y_target.stride;
@@ -170,10 +178,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cutlass_glu, library) {
       "_dual_gemm(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, int gate, int layout, int kernel, "
       "bool only_if_faster) -> Tensor?");
   library.def(
-      "_gemm_pass(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor? read_0, Tensor? read_1, "
-      "Tensor(a!)? write_0, Tensor(b!)? write_1, Tensor(c!)? y, int pass_index, int gate, int layout, int "
-      "kernel, "
-      "bool only_if_faster) -> bool");
+      "_gemm_pass(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor? low_x, Tensor? low_w, "
+      "Tensor? low_v, Tensor? read_0, Tensor? read_1, Tensor(a!)? write_0, Tensor(b!)? write_1, "
+      "Tensor(c!)? y, int pass_index, int gate, int layout, int kernel, bool only_if_faster) -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cutlass_glu, CUDA, library) {

@@ -34,14 +34,16 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Plan>(module, "Plan")
       .def_property_readonly("kernel", [](const Plan& plan) { return plan.kernel->name; })
       .def_readonly("microseconds", &Plan::microseconds);
-  module.def("plan", [](int pass, int64_t m, int64_t n, int64_t k, const Device& device, int kernel) {
-    const Kernel* forced = forced_kernel(kernel, Pass(pass));
-    return forced ? plan_with(*forced, {m, n, k}, device) : best_plan(Pass(pass), {m, n, k}, device);
-  });
+  module.def("plan",
+             [](int pass, int64_t m, int64_t n, int64_t k, int64_t rank, const Device& device, int kernel) {
+               const Kernel* forced = forced_kernel(kernel, Pass(pass));
+               return forced ? plan_with(*forced, {m, n, k, rank}, device)
+                             : best_plan(Pass(pass), {m, n, k, rank}, device);
+             });
 
   module.def("fallback_microseconds",
-             [](int pass, int64_t m, int64_t n, int64_t k, const Device& device, bool aligned) {
-               return fallback_microseconds(Pass(pass), {m, n, k}, device, aligned);
+             [](int pass, int64_t m, int64_t n, int64_t k, int64_t rank, const Device& device, bool aligned) {
+               return fallback_microseconds(Pass(pass), {m, n, k, rank}, device, aligned);
              });
   module.def("copy_microseconds", &copy_microseconds);
   module.def("is_loadable",

@@ -47,7 +47,7 @@ struct Work {
   double memory;      // The time to read each input and write each result, once.
 
   Work(const Plan& plan, const Extents& extents, const Device& device) {
-    const auto [m, n, k] = extents;
+    const int64_t m = extents.m, n = extents.n, k = extents.k + extents.rank;
     const Kernel& kernel = *plan.kernel;
     const Cluster cluster = kernel.cluster;
     tile_rows = plan.tile_rows;
@@ -207,9 +207,11 @@ double fallback_microseconds(Pass pass, const Extents& extents, const Device& de
   // With unaligned rows cuBLAS falls back to older kernels that load 2 to 8 bytes at a time.
   const bool is_slow = !aligned || (pass != Pass::kDown && extents.n % kRowAlignment != 0 && extents.m > 1);
   const double gemms = is_slow ? 1.5 * overlapped(3 * products, reads) : overlapped(products, reads);
-  const double passes = read_count(pass) > 0 ? kBackwardGatePasses : kGatePasses;
-  const double time =
-      kFallbackLaunches + kFallbackPerK * gemm_count / 2 * k + gemms + passes * memory_time(m * n, device);
+  // A low-rank term reads and writes both branches once more.
+  const double passes =
+      (read_count(pass) > 0 ? kBackwardGatePasses : kGatePasses) + (extents.rank > 0 ? 4 : 0);
+  const double time = kFallbackLaunches * (extents.rank > 0 ? 2 : 1) + kFallbackPerK * gemm_count / 2 * k +
+                      gemms + passes * memory_time(m * n, device);
   // Beside the training kernels' estimates, this one was measured to fall short.
   constexpr double kTrainingShortfall = 1.14;
   return pass != Pass::kForward && device.capability == 90 ? kTrainingShortfall * time : time;

@@ -29,6 +29,7 @@ constexpr T round_up(T a, T b) {
 
 struct Extents {
   int64_t m, n, k;
+  int64_t rank = 0;  // Of the low-rank term, which is that much more of K, from operands of its own.
 };
 
 // What a kernel computes.
@@ -70,6 +71,10 @@ struct Traffic {
   Target writes[kWrites];  // The gate and the value, or their gradients; then y.
 };
 
+struct Operands {
+  Operand x, w, v;
+};
+
 // A merged weight appears here as two operands: the layouts differ only in base pointer and stride.
 struct Problem {
   DataType dtype;
@@ -78,6 +83,7 @@ struct Problem {
   Output output;
   Pass pass = Pass::kForward;
   Traffic traffic = {};
+  Operands low_rank = {};
 };
 
 // Whether the kernels can load `rows` rows of `k` elements in place.

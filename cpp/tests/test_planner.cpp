@@ -99,6 +99,7 @@ void test_choices_on_hopper() {
     const Plan decode = plan({4, n, 4096});
     EXPECT(decode.kernel->schedule == Schedule::kDecode && decode.blocks >= 80);
   }
+  EXPECT(plan({4, 4864, 4096, 16}).kernel->schedule == Schedule::kPingpong);  // No other has a low-rank term.
   EXPECT(plan({4, 512, 8192}).kernel->cluster.k > 1);
   EXPECT(plan({4, 14336, 4096}).kernel->cluster.k == 1);
 

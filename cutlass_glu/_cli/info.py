@@ -25,7 +25,7 @@ def _describe_gpu(index: int) -> str:
     if isinstance(device, str):
         return f"{text}; fallback only, since {device}"
     usable = sum(
-        native.plan(purpose, 4096, 4096, 4096, device, kernel) is not None
+        native.plan(purpose, 4096, 4096, 4096, 0, device, kernel) is not None
         for kernel, purpose in enumerate(native.KERNEL_PASSES)
     )
     return f"{text}; runs {usable} of the kernels"

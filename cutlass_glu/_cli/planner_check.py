@@ -44,7 +44,7 @@ def check_planner(case: Case, dtype: torch.dtype, rounds: int) -> Verdict:
     if isinstance(device, str):
         raise RuntimeError(device)
     plans = [
-        native.plan(purpose, case.m, case.n, case.k, device, index)
+        native.plan(purpose, case.m, case.n, case.k, 0, device, index)
         for index, purpose in enumerate(native.KERNEL_PASSES)
         if purpose == Pass.FORWARD
     ]

@@ -111,8 +111,9 @@ struct DecodeGemm {
   CUTLASS_DEVICE static void produce(const Params& params, const Work& work, SharedStorage& shared,
                                      int input) {
     const Share whole{input == kX ? params.tile_m : params.tile_n};
-    Producer(params.inputs, input, whole, shared.stages, shared.barriers)
-        .feed(input == kX ? work.first_token : work.first_column, work.k_begin, 1, work.k_end - work.k_begin);
+    Producer(input, whole, shared.stages, shared.barriers)
+        .feed(params.inputs.each[input], input == kX ? work.first_token : work.first_column, work.k_begin, 1,
+              work.k_end - work.k_begin);
   }
 
   CUTLASS_DEVICE static void consume(const Work& work, SharedStorage& shared) {

@@ -45,10 +45,8 @@ struct Share {
 template <class Stages>
 class Producer {
  public:
-  CUTLASS_DEVICE Producer(const Inputs& inputs, int index, Share share, Stages& stages,
-                          typename Stages::Barriers& barriers)
-      : input_(inputs.each[index]),
-        share_(share),
+  CUTLASS_DEVICE Producer(int index, Share share, Stages& stages, typename Stages::Barriers& barriers)
+      : share_(share),
         barriers_(barriers),
         target_(reinterpret_cast<char*>(index == kX ? stages.x[0][share.offset]
                                                     : stages.weights[0][index - kW][0])),
@@ -56,14 +54,14 @@ class Producer {
 
   // Fills `count` stages, from K tile `k_tile` on in steps of `k_step`. Rows past the input's edge are left
   // as they were.
-  CUTLASS_DEVICE void feed(unsigned tile_row, int k_tile, int k_step, int count) {
-    const int bytes = rows_inside(input_, tile_row, share_.tile_rows) * kTileK * kElementBytes;
+  CUTLASS_DEVICE void feed(const Input& input, unsigned tile_row, int k_tile, int k_step, int count) {
+    const int bytes = rows_inside(input, tile_row, share_.tile_rows) * kTileK * kElementBytes;
     const int row = tile_row + share_.offset;
-    const int rows = share_.loads ? rows_inside(input_, row, input_.box_rows) : 0;
-    const CUtensorMap* map = rows == input_.box_rows ? &input_.map : &input_.edge_map;
+    const int rows = share_.loads ? rows_inside(input, row, input.box_rows) : 0;
+    const CUtensorMap* map = rows == input.box_rows ? &input.map : &input.edge_map;
     // What is read once should not push the model's activations out of L2.
     using Hint = cute::TMA::CacheHintSm90;
-    const auto hint = static_cast<uint64_t>(input_.read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+    const auto hint = static_cast<uint64_t>(input.read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
 
     CUTE_NO_UNROLL
     for (; count > 0; --count, k_tile += k_step, ++state_) {
@@ -79,18 +77,18 @@ class Producer {
   }
 
   // The same for a weight that is stored as [k, n], in the square boxes that start inside it.
-  CUTLASS_DEVICE void feed_by_k(unsigned column, int k_tile, int k_step, int count) {
+  CUTLASS_DEVICE void feed_by_k(const Input& input, unsigned column, int k_tile, int k_step, int count) {
     constexpr int kBoxBytes = kTileK * kTileK * kElementBytes;
     constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    const int boxes = ceil_div(rows_inside(input_, column, share_.tile_rows), kTileK);
+    const int boxes = ceil_div(rows_inside(input, column, share_.tile_rows), kTileK);
     CUTE_NO_UNROLL
     for (; count > 0; --count, k_tile += k_step, ++state_) {
       uint64_t* full = barriers_.acquire(state_, boxes * kBoxBytes);
       char* target = target_ + state_.index() * stage_bytes_;
       CUTE_NO_UNROLL
       for (int box = 0; box < boxes; ++box) {
-        cute::SM90_TMA_LOAD_2D::copy(&input_.map, full, kHint, target + box * kBoxBytes,
-                                     column + box * kTileK, k_tile * kTileK);
+        cute::SM90_TMA_LOAD_2D::copy(&input.map, full, kHint, target + box * kBoxBytes, column + box * kTileK,
+                                     k_tile * kTileK);
       }
     }
   }
@@ -103,7 +101,6 @@ class Producer {
   }
 
  private:
-  const Input& input_;
   const Share share_;
   typename Stages::Barriers& barriers_;
   char* const target_;

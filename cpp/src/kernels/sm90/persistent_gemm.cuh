@@ -52,11 +52,14 @@ struct PersistentGemm {
     int tile_m, tile_n;        // A stage's rows past these hold stale data, whose results are not stored.
     int cluster_m, cluster_n;  // One may be 2. Run-time values, so that one binary serves every cluster.
     int clusters;
+    int k_tiles;  // Of both sets of inputs.
+    Inputs low_rank;
   };
 
   static Params make_params(const Problem& problem, const Plan& plan) {
     const Cluster cluster = plan.kernel->cluster;
-    return {make_inputs(problem, plan),
+    const Inputs inputs = make_inputs(problem, plan), low_rank = make_low_rank_inputs(problem, plan);
+    return {inputs,
             Finisher::make_params(problem, plan),
             problem.output,
             TileOrder(plan),
@@ -64,7 +67,9 @@ struct PersistentGemm {
             plan.tile_n,
             cluster.m,
             cluster.n,
-            plan.blocks / cluster.size()};
+            plan.blocks / cluster.size(),
+            inputs.k_tiles + low_rank.k_tiles,
+            low_rank};
   }
 
   // This block's place in its cluster, and the cluster's among the tiles.
@@ -139,7 +144,7 @@ struct PersistentGemm {
 
   CUTLASS_DEVICE static void produce(const Params& params, const Place& place, SharedStorage& shared,
                                      int input) {
-    Producer producer(params.inputs, input, share_of(params, place, input), shared.stages, shared.barriers);
+    Producer producer(input, share_of(params, place, input), shared.stages, shared.barriers);
     const int k_tiles = params.inputs.k_tiles;
     for (int tile = place.first_tile; tile < params.order.count(); tile += params.clusters) {
       const TileIndex index = params.order[tile];
@@ -150,9 +155,13 @@ struct PersistentGemm {
       if (tile == place.first_tile) wait_for_previous_kernel();
       const int k_tile = backwards ? k_tiles - 1 : 0, k_step = backwards ? -1 : 1;
       if (kWeightByK && input == kW) {
-        producer.feed_by_k(column, k_tile, k_step, k_tiles);
+        producer.feed_by_k(params.inputs.each[input], column, k_tile, k_step, k_tiles);
       } else {
-        producer.feed(input == kX ? row : column, k_tile, k_step, k_tiles);
+        producer.feed(params.inputs.each[input], input == kX ? row : column, k_tile, k_step, k_tiles);
+        if (!kWeightByK && params.k_tiles > k_tiles) {
+          producer.feed(params.low_rank.each[input], input == kX ? row : column, 0, 1,
+                        params.k_tiles - k_tiles);
+        }
       }
     }
     // The other block's consumers still signal this block's barriers, so it must outlive them.
@@ -163,7 +172,7 @@ struct PersistentGemm {
                                      int consumer) {
     using cutlass::arch::NamedBarrier;
     const int warp = cutlass::canonical_warp_idx_sync() % 4;
-    const int k_tiles = params.inputs.k_tiles;
+    const int k_tiles = params.k_tiles;
     auto& storage = shared.warps[4 * consumer + warp];
     auto& barriers = shared.warp_barriers[4 * consumer + warp];
     auto accumulators = Product::make_accumulators();

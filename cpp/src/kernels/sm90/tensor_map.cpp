@@ -81,6 +81,14 @@ Inputs make_inputs(const Problem& problem, const Plan& plan) {
   return inputs;
 }
 
+Inputs make_low_rank_inputs(const Problem& problem, const Plan& plan) {
+  if (problem.extents.rank == 0) return {};
+  Problem term = problem;
+  term.extents.k = problem.extents.rank;
+  term.x = problem.low_rank.x, term.w = problem.low_rank.w, term.v = problem.low_rank.v;
+  return make_inputs(term, plan);
+}
+
 CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_rows, int box_columns) {
   return make_map(matrix, output.m, output.n, box_rows, box_columns);
 }

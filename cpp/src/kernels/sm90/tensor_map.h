@@ -28,6 +28,9 @@ struct Inputs {
 
 Inputs make_inputs(const Problem& problem, const Plan& plan);
 
+// With no K tiles if the problem has no low-rank term.
+Inputs make_low_rank_inputs(const Problem& problem, const Plan& plan);
+
 // For a matrix with aligned rows and the shape of y. Swizzled if a box's row is 32, 64 or 128 bytes long.
 CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_rows, int box_columns);
 

@@ -1,0 +1,1 @@
+"""Modules, `patch` and the torch.compile backend: the ways to use the op without calling it."""

@@ -1,0 +1,241 @@
+"""`torch.compile(model, backend="cutlass_glu")`: puts the op in place of each GLU, then runs Inductor."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from .._arguments import DTYPES
+from .._op import forward, layer
+from .._padding import ALIGNMENT
+from .probe import Form, Probe
+
+_PRODUCTS = (
+    operator.mul,
+    operator.imul,
+    torch.mul,
+    torch.multiply,
+    F.glu,
+    torch._C._nn.glu,
+    "mul",
+    "mul_",
+    "multiply",
+)
+_MATMULS = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
+_SUMS = (operator.add, torch.add, "add")
+_MAX_NODES = 32  # Between the projections and y. The tanh GELU, written out, takes a dozen.
+
+
+def _example(node: object) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def _is_dense(node: object, rank: int | None = None) -> bool:
+    tensor = _example(node)
+    is_float = type(tensor) is FakeTensor and tensor.dtype in DTYPES and tensor.layout == torch.strided
+    return is_float and (tensor.dim() == rank if rank is not None else tensor.dim() > 0)
+
+
+class _Linear(NamedTuple):
+    nodes: tuple[fx.Node, ...]  # Its result comes last.
+    x: fx.Node
+    weight: fx.Node
+    bias: fx.Node | None
+    is_transposed: bool  # Whether `weight` is [K, N].
+
+
+def _is_fit(linear: _Linear) -> bool:
+    if not (_is_dense(linear.x) and _is_dense(linear.weight, 2)):
+        return False
+    if linear.bias is None:
+        return True
+    # Not a bias that is broadcast. Sizes are compared as text, which adds no guard to symbolic ones.
+    width = _example(linear.weight).shape[linear.is_transposed]
+    return _is_dense(linear.bias, 1) and str(_example(linear.bias).shape[0]) == str(width)
+
+
+def _as_linear(node: fx.Node) -> _Linear | None:
+    arguments: Any = node.args
+    linear = None
+    if node.target is F.linear:
+        named: Any = dict(zip(("input", "weight", "bias"), arguments, strict=False)) | dict(node.kwargs)
+        linear = _Linear((node,), named["input"], named["weight"], named.get("bias"), False)
+    elif node.target in _MATMULS and len(arguments) == 2 and not node.kwargs:
+        linear = _Linear((node,), arguments[0], arguments[1], None, True)
+    elif node.target in _SUMS and len(arguments) == 2 and not node.kwargs:
+        for product, bias in (arguments, arguments[::-1]):
+            inner = _as_linear(product) if _is_dense(product) and product.target not in _SUMS else None
+            if (
+                inner
+                and inner.bias is None
+                and _is_dense(bias, 1)
+                and _example(bias).dtype == _example(product).dtype
+            ):
+                linear = inner._replace(nodes=(product, node), bias=bias)
+    return linear if linear and _is_fit(linear) else None
+
+
+def _is_number(node: fx.Node) -> bool:
+    """With dynamic=True, even math.pi is an input of the graph."""
+    return isinstance(_example(node), torch.SymFloat | float)
+
+
+def _upstream(root: fx.Node) -> tuple[list[_Linear], set[fx.Node]] | None:
+    """The projections that `root` is made from, and the nodes between, if it is made from nothing else."""
+    linears: dict[fx.Node, _Linear] = {}
+    between, waiting = {root}, [*root.all_input_nodes]
+    while waiting:
+        node = waiting.pop()
+        if node in between or node in linears or _is_number(node):
+            continue
+        if linear := _as_linear(node):
+            linears[node] = linear
+        elif node.op in ("call_function", "call_method") and len(between) < _MAX_NODES:
+            between.add(node)
+            waiting += node.all_input_nodes
+        else:
+            return None
+    is_one_layer = len(linears) in (1, 2) and len({linear.x for linear in linears.values()}) == 1
+    return (sorted(linears.values(), key=lambda linear: linear.nodes[-1]), between) if is_one_layer else None
+
+
+def _identify(linears: Sequence[_Linear], between: set[fx.Node]) -> Form | None:
+    examples = [_example(linear.nodes[-1]) for linear in linears]
+    widths = [int(example.shape[-1]) for example in examples]
+    # This guards on their values. One that is computed from data has none yet.
+    symbols = {given for node in between for given in node.all_input_nodes if _is_number(given)}
+    if any(has_free_unbacked_symbols(_example(given)) for given in symbols):
+        return None
+    numbers = {given: float(_example(given)) for given in symbols}
+    with unset_fake_temporarily():
+        probe = Probe(examples[0].dim(), min(widths))
+        try:
+            with probe.running():
+                values = {
+                    linear.nodes[-1]: probe.project(width)
+                    for linear, width in zip(linears, widths, strict=True)
+                }
+                for node in sorted(between):
+                    args, kwargs = fx.map_arg(
+                        (node.args, node.kwargs),
+                        lambda given: values[given] if given in values else numbers[given],
+                    )
+                    target: Any = node.target
+                    y = values[node] = (
+                        getattr(args[0], target)(*args[1:], **kwargs)
+                        if isinstance(target, str)
+                        else target(*args, **kwargs)
+                    )
+                return None if probe.foreign_op else probe.identify(y)
+        except Exception:
+            return None
+
+
+def _has_no_effects(node: fx.Node) -> bool:
+    """Errs towards no. Nothing may move past a write in place, or a change of autocast or grad mode."""
+    if node.op in ("placeholder", "get_attr") or node.target in (getattr, forward, layer) or _is_number(node):
+        return True
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    home = "torch" if node.op == "call_method" else str(getattr(node.target, "__module__", None) or "torch")
+    writes = (
+        name.endswith("_")
+        or "inplace" in node.kwargs
+        or "out" in node.kwargs
+        or any(argument is True for argument in node.args)
+    )
+    if home == "_operator":
+        return not name.startswith(("i", "set", "del"))
+    if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+        # Only torch's own say in their names whether they write.
+        home = "torch" if str(node.target).startswith("aten.") and "_." not in str(node.target) else ""
+    return home.startswith("torch") and not writes and _example(node) is not None
+
+
+def _can_replace(nodes: set[fx.Node]) -> bool:
+    """Whether only the last is used elsewhere, and all may wait until its turn."""
+    node, last = min(nodes), max(nodes)
+    while node is not last:
+        if not (set(node.users) <= nodes if node in nodes else _has_no_effects(node)):
+            return False
+        node = node.next
+    return True
+
+
+def _down_after(root: fx.Node, nodes: set[fx.Node]) -> _Linear | None:
+    """In inference the op would only call the same GEMM, unless it can pad it."""
+    y = _example(root)
+    down = _as_linear(next(iter(root.users))) if len(root.users) == 1 else None
+    if (
+        down is None
+        or down.x is not root
+        or root in (down.weight, down.bias)
+        or not _can_replace(nodes | {*down.nodes})
+    ):
+        return None
+    return down if _example(down.nodes[-1]).requires_grad or int(y.shape[-1]) % ALIGNMENT != 0 else None
+
+
+def _fuse_at(root: fx.Node) -> bool:
+    found = _upstream(root) if root.target in _PRODUCTS and _is_dense(root) else None
+    if found is None:
+        return False
+    linears, between = found
+    nodes = between.union(*(linear.nodes for linear in linears))
+    keeps_dtype = all(_example(linear.nodes[-1]).dtype == _example(root).dtype for linear in linears)
+    form = _identify(linears, between) if keeps_dtype and _can_replace(nodes) else None
+    if form is None:
+        return False
+
+    graph, down = root.graph, _down_after(root, nodes)
+    nodes |= {*down.nodes} if down else set()
+    last = max(nodes)
+
+    def parameters(linear: _Linear | None) -> tuple[fx.Node | None, fx.Node | None]:
+        if linear is None:
+            return None, None
+        return graph.call_method(
+            "t", (linear.weight,)
+        ) if linear.is_transposed else linear.weight, linear.bias
+
+    with graph.inserting_before(last):
+        (w, b), (v, c) = (
+            parameters(linears[form.gate]),
+            parameters(None if form.layout else linears[1 - form.gate]),
+        )
+        given = (linears[0].x, w, v, b, c)
+        if down:
+            fused = graph.call_function(
+                layer, (*given, *parameters(down), form.activation, form.layout, False, None)
+            )
+        else:
+            fused = graph.call_function(forward, (*given, form.activation, form.layout))
+    fused.meta = last.meta.copy()
+    last.replace_all_uses_with(fused)
+    for node in sorted(nodes, reverse=True):
+        graph.erase_node(node)
+    return True
+
+
+def fuse_glus(traced: fx.GraphModule) -> int:
+    """Rewrites a graph from Dynamo, and those nested in it. Returns how many GLUs it replaced."""
+    count = 0
+    for module in traced.modules():
+        if isinstance(module, fx.GraphModule):
+            count += sum(_fuse_at(node) for node in [*module.graph.nodes] if not node._erased)
+            module.recompile()
+    return count
+
+
+def compile_graph(
+    traced: fx.GraphModule,
+    inputs: list[Tensor],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Any:
+    fuse_glus(traced)
+    return torch._TorchCompileInductorWrapper(mode, options, None)(traced, inputs)

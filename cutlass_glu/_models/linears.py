@@ -1,0 +1,51 @@
+"""Decides whether the op may stand in for a module. This runs on each call, also under torch.compile."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as _every_module
+
+from .._arguments import DTYPES
+from .._differentiation import ORDINARY_TYPES
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _every_module._global_forward_hooks
+        or _every_module._global_forward_pre_hooks
+        or _every_module._global_backward_hooks
+        or _every_module._global_backward_pre_hooks
+    )
+
+
+def why_not_plain(linear: Any) -> str | None:
+    """Why calling it may do more than `F.linear(x, linear.weight, linear.bias)`."""
+    if type(linear) is not nn.Linear:
+        return f"is a {type(linear).__module__}.{type(linear).__name__}, not a plain Linear"
+    if is_hooked(linear):
+        return "has a hook, or a forward of its own"
+    weight = linear.weight
+    if (
+        type(weight) not in ORDINARY_TYPES
+        or type(linear.bias) not in ORDINARY_TYPES
+        or weight.dtype not in DTYPES
+    ):
+        return "has a quantised or otherwise special weight"
+    return None
+
+
+def does_nothing(module: Any) -> bool:
+    kind = type(module)
+    return (
+        kind is nn.Identity or (kind is nn.Dropout and (module.p == 0 or not module.training))
+    ) and not is_hooked(module)

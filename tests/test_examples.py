@@ -1,0 +1,37 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from support import run_python
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def model():
+    try:
+        pytest.importorskip("transformers").AutoConfig.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError:
+        pytest.skip("the model cannot be downloaded")
+
+
+def assert_learns(output):
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < 0.8 * first
+
+
+def test_generate(model):
+    output = run_python(EXAMPLES / "generate.py")
+    assert output.startswith("30 fused")
+    assert "Paris" in output
+
+
+def test_lora(model):
+    output = run_python(EXAMPLES / "lora.py")
+    assert output.startswith("30 blocks fused")
+    assert_learns(output)
+
+
+def test_fsdp():
+    assert_learns(run_python(EXAMPLES / "fsdp.py", ranks=min(torch.cuda.device_count() or 2, 2)))
