@@ -1,12 +1,15 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
+from families import causal
 from support import ACTIVATIONS, KERNELS
 
-from cutlass_glu._cli import demo, main, measure
+from cutlass_glu._cli import demo, main, measure, whole_models
 from cutlass_glu._cli.suites import random_cases
+from cutlass_glu._cli.workloads import WORKLOADS
 
 
 def test_demo(capsys):
@@ -144,6 +147,19 @@ def test_bench_checks_the_planner(capsys):
 def test_bench_refuses_before_it_runs(capsys, options, message):
     assert main(["bench", "--shape", "8", "8", "8", *options]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["prefill", "decode", "training"])
+def test_a_whole_model_is_checked_and_timed(monkeypatch, name):
+    small = replace(
+        WORKLOADS[name], build=lambda: causal("llama", max_position_embeddings=2048)[0], blocks=()
+    )
+    monkeypatch.setitem(WORKLOADS, name, small)
+    monkeypatch.setattr(torch, "compile", lambda block, **_: block)
+    (result,) = whole_models.measure_model(name, "cuda" if torch.cuda.is_available() else "cpu", rounds=1)
+    before, after = result.milliseconds["eager"]
+    assert f"{before / after:.3f}" in whole_models.summary([result])
+    assert bool(result.predicted_milliseconds) == (name == "prefill")
 
 
 def test_random_shapes_follow_their_seed():

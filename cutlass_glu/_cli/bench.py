@@ -1,4 +1,4 @@
-"""Time the benchmark suites, or your own shapes, beside the peers that are installed."""
+"""Time the benchmark suites, your own shapes or whole models, beside the peers that are installed."""
 
 import argparse
 import json
@@ -16,12 +16,13 @@ from .._arguments import DTYPES, find_activation
 from .._backend import current_backend
 from .._library import MISSING
 from .._reference import eager, random_layer
-from . import planner_check, report, training
+from . import planner_check, report, training, whole_models
 from .info import version
 from .measure import OURS, Result, measure
 from .peers import PEERS, installed_peers
 from .suites import CASES, SUITES, Case, random_cases
 from .timing import ROUNDS, host_race, peak_bandwidth
+from .workloads import WORKLOADS
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 
@@ -44,6 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("M", "K", "N"),
         help="may repeat",
     )
+    add("--model", nargs="+", choices=WORKLOADS, default=[], help="whole models, patched against unpatched")
     add("--random", type=_positive, default=0, metavar="COUNT", help="random shapes, as in real models")
     add("--seed", type=int, default=0, help="for --random")
     add("--activation", help="default: each suite's own, and otherwise silu")
@@ -65,6 +67,8 @@ def _cases(arguments: argparse.Namespace, device: str) -> list[Case]:
     cases = [case for case in CASES if case.suite in arguments.suite]
     cases += [Case("shape", "command line", *shape) for shape in arguments.shape]
     cases += random_cases(arguments.random, arguments.seed)
+    if arguments.model and device != "cuda":
+        raise RuntimeError("there is no GPU, and the models are too large for a CPU")
     if not cases and device != "cuda":
         raise RuntimeError("there is no GPU, and the suites are too large for a CPU; give --shape M K N")
     activation = arguments.activation and find_activation(arguments.activation).name
@@ -75,7 +79,7 @@ def _cases(arguments: argparse.Namespace, device: str) -> list[Case]:
             bias=arguments.bias or case.bias,
             training=arguments.training or case.training,
         )
-        for case in cases or CASES
+        for case in (cases if cases or arguments.model else CASES)
     ]
 
 
@@ -93,7 +97,10 @@ def _check_request(arguments: argparse.Namespace, cases: list[Case], device: str
             "--planner needs a GPU, a build with kernels and a 16-bit dtype, and draws no plot"
         )
     if (arguments.plot or arguments.planner) and all(case.training for case in cases):
-        raise ValueError("--plot and --planner are for the forward, and only training was asked for")
+        raise ValueError("--plot and --planner are for the forward, and none of that was asked for")
+    needed = {package for name in arguments.model for package in WORKLOADS[name].packages}
+    if missing := sorted(package for package in needed if not find_spec(package)):
+        raise RuntimeError(f'--model needs {", ".join(missing)}: run pip install ".[models]" in the checkout')
     if absent := set(arguments.peers or ()) - set(installed_peers(device)):
         raise RuntimeError(f"not installed, or in need of a GPU: {', '.join(sorted(absent))}")
 
@@ -152,6 +159,14 @@ def run(arguments: argparse.Namespace) -> int:
         ]
         record["training"] = [*map(asdict, steps)]
         print(f"\n{training.summary(steps)}")
+    if arguments.model:
+        models = [
+            result
+            for name in tqdm(arguments.model, leave=False)
+            for result in whole_models.measure_model(name, device, arguments.rounds)
+        ]
+        record["models"] = [*map(asdict, models)]
+        print(f"\n{whole_models.summary(models)}")
     if arguments.json:
         arguments.json.write_text(json.dumps(record, indent=1) + "\n")
     if arguments.plot:

@@ -1,0 +1,133 @@
+"""Whole models for `bench`, built from their real configurations with random weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+Step: TypeAlias = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[], nn.Module]
+    prepare: Callable[[Any], Step]  # Gives every model the same inputs.
+    blocks: tuple[str, ...]  # The classes that repeat, which are what torch.compile is given.
+    packages: tuple[str, ...]
+    trains: bool = False
+    captures: tuple[bool, ...] = (False,)  # It is timed once for each: launched, or as a CUDA graph.
+    has_prediction: bool = False
+
+
+def _llama() -> Any:
+    """Llama 3.2 1B."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+        rms_norm_eps=1e-5,
+        tie_word_embeddings=True,
+    )
+    return LlamaForCausalLM(config)
+
+
+def _llama_with_lora() -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    model = get_peft_model(_llama().bfloat16(), config)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(parameter, std=0.01)
+    return model
+
+
+def _tokens(model: Any, *shape: int) -> Tensor:
+    return torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0)).to(
+        model.device
+    )
+
+
+def _prefill(model: Any) -> Step:
+    tokens = _tokens(model, 4, 2048)
+    return lambda: model(tokens, use_cache=False, logits_to_keep=1).logits
+
+
+def _decode(model: Any, context: int = 256) -> Step:
+    tokens = _tokens(model, 1, context + 1)
+    cache = model(tokens[:, :context], use_cache=True, logits_to_keep=1).past_key_values
+    # Left to itself, transformers makes a mask only during capture, where nothing may compile again.
+    mask = torch.ones(1, 1, 1, context + 1, dtype=torch.bool, device=model.device)
+    start = [(layer.keys, layer.values) for layer in cache.layers]
+
+    def step() -> Any:
+        for layer, (keys, values) in zip(cache.layers, start, strict=True):
+            layer.keys, layer.values = keys, values
+        return model(tokens[:, context:], attention_mask=mask, past_key_values=cache).logits
+
+    return step
+
+
+def _train(model: Any) -> Step:
+    tokens, trained = (
+        _tokens(model, 4, 2048),
+        [tensor for tensor in model.parameters() if tensor.requires_grad],
+    )
+    return lambda: torch.autograd.grad(model(tokens, labels=tokens, use_cache=False).loss, trained)[1]
+
+
+def _noise(model: nn.Module, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(next(model.parameters()))
+
+
+def _unet() -> Any:
+    """Stable Diffusion 1.5 differs from the class's defaults only in these."""
+    from diffusers import UNet2DConditionModel
+
+    return UNet2DConditionModel(sample_size=64, cross_attention_dim=768)
+
+
+def _denoise(model: Any) -> Step:
+    latents, text = _noise(model, 16, 4, 64, 64), _noise(model, 16, 77, 768)
+    time = torch.tensor(500, device=latents.device)
+    return lambda: model(latents, time, text).sample
+
+
+def _eva() -> Any:
+    import timm
+
+    return timm.create_model("eva02_large_patch14_448")
+
+
+def _classify(model: Any) -> Step:
+    images = _noise(model, 16, 3, 448, 448)
+    return lambda: model.forward_features(images)
+
+
+_of_llama = partial(Workload, blocks=("LlamaDecoderLayer",), packages=("transformers",))
+
+WORKLOADS = {
+    "prefill": _of_llama(_llama, _prefill, has_prediction=True),
+    "decode": _of_llama(_llama, _decode, captures=(True,)),
+    "training": _of_llama(_llama, _train, trains=True),
+    "lora": _of_llama(_llama_with_lora, _train, packages=("transformers", "peft"), trains=True),
+    # It has so many small kernels that a slow host cannot launch them as fast as they run.
+    "unet": Workload(
+        _unet,
+        _denoise,
+        ("BasicTransformerBlock", "ResnetBlock2D"),
+        ("diffusers",),
+        captures=(False, True),
+        has_prediction=True,
+    ),
+    "eva02": Workload(_eva, _classify, ("EvaBlock",), ("timm",), has_prediction=True),
+}
