@@ -76,8 +76,8 @@ def _with_gradients(keys: DispatchKeySet, call: Call, recompute: bool, backend: 
     if (backend or current_backend()) == "dual_gemm":
         raise refusal(route(call, "dual_gemm", plain_because=reason).reasons)
     if recompute and reason == SUBCLASS:
-        out = checkpoint(lambda *_: _plain.run(call), *inputs, use_reentrant=False)
-        return out
+        plain: Tensor = checkpoint(lambda *_: _plain.run(call), *inputs, use_reentrant=False)
+        return plain
     return _plain.run(call)
 
 
