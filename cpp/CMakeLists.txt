@@ -13,7 +13,8 @@ endif()
 set(generated_dir "${CMAKE_CURRENT_BINARY_DIR}/generated")
 file(GLOB generator CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/cutlass_glu/_codegen/*.py")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${generator})
-execute_process(COMMAND ${CUTLASS_PYTHON} -m _codegen "${generated_dir}" ${architectures}
+include(cmake/gates.cmake)
+execute_process(COMMAND ${CUTLASS_PYTHON} -m _codegen "${generated_dir}" ${architectures} ${traced_gates}
                 WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/cutlass_glu"
                 OUTPUT_VARIABLE generated OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
@@ -25,6 +26,7 @@ set(sources
     src/api.cpp
     src/cost_model.cpp
     src/device.cpp
+    src/loaded_kernels.cpp
     src/planner.cpp
     src/validate.cpp)
 add_library(cutlass_glu SHARED ${sources})
@@ -50,7 +52,7 @@ target_include_directories(cutlass_glu
 target_include_directories(cutlass_glu SYSTEM PRIVATE "${CUTLASS_INCLUDE_DIR}" ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_features(cutlass_glu PUBLIC cxx_std_17)
 # Device assertions would serialise wgmma, so they are off in every build type.
-target_compile_definitions(cutlass_glu PRIVATE NDEBUG CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
+target_compile_definitions(cutlass_glu PRIVATE NDEBUG)
 target_compile_options(cutlass_glu PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--warn-on-spills;-Xfatbin=-compress-all>")

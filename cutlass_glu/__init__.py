@@ -8,7 +8,19 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from . import _flops  # noqa: F401 (registers its formulas)
 from ._backend import backend
 from ._functional import explain, fused_glu, gated_mlp, glu
+from ._gates.definition import gate
 from ._models.modules import GLU, GatedMLP
 from ._models.patching import patch, unpatch
 
-__all__ = ["GLU", "GatedMLP", "backend", "explain", "fused_glu", "gated_mlp", "glu", "patch", "unpatch"]
+__all__ = [
+    "GLU",
+    "GatedMLP",
+    "backend",
+    "explain",
+    "fused_glu",
+    "gate",
+    "gated_mlp",
+    "glu",
+    "patch",
+    "unpatch",
+]

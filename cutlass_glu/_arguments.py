@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from ._codegen.activations import ACTIVATIONS, Activation
+from ._gates.definition import DEFINED, Gate
 
 LAYOUTS = ("gate_first", "gate_last", "interleaved")  # In the order of cutlass_glu::Layout, after kSplit.
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 SPELLINGS = {spelling: known for known in ACTIVATIONS for spelling in (known.name, *known.aliases)}
 
 
@@ -55,10 +57,22 @@ class Call(NamedTuple):
         return (*self.tensors.x.shape[:-1], self.n if self.down is None else self.down.weight.shape[0])
 
 
-def find_activation(name: str) -> Activation:
+def find_activation(name: str | Gate) -> Activation:
+    if isinstance(name, Gate):
+        return name._program
     if isinstance(name, str) and name.lower() in SPELLINGS:
         return SPELLINGS[name.lower()]
-    raise ValueError(f"activation is {name!r}; expected one of {', '.join(SPELLINGS)}")
+    if isinstance(name, str) and name.lower() in DEFINED:
+        return DEFINED[name.lower()]._program
+    raise ValueError(
+        f"activation is {name!r}; expected one of {', '.join(SPELLINGS)}, "
+        "or a function with @cutlass_glu.gate, or the name of one that this process has defined"
+    )
+
+
+def name_of(activation: str | Gate) -> str:
+    """For an op, which checks it."""
+    return activation if isinstance(activation, str) else find_activation(activation).name
 
 
 def _check_layout(tensors: Tensors, layout: str | None) -> None:
@@ -89,6 +103,12 @@ def _check_shapes(tensors: Tensors) -> None:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(expected)}, to match w")
 
 
+def autocast_target(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    enabled = kind in AUTOCAST_DEVICES and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
+
+
 def autocast_dtype(tensor: Tensor, target: torch.dtype | None) -> torch.dtype:
     """The dtype of `tensor` under an autocast to `target`, which leaves float64 alone."""
     dtype = tensor.dtype
@@ -110,7 +130,9 @@ def _check_kinds(named: dict[str, Tensor], x: Tensor, autocast: torch.dtype | No
             raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, the dtype of x")
 
 
-def check(tensors: Tensors, activation: str, layout: str | None, autocast: torch.dtype | None = None) -> Call:
+def check(
+    tensors: Tensors, activation: str | Gate, layout: str | None, autocast: torch.dtype | None = None
+) -> Call:
     """With `autocast`, dtypes are judged as they will be after the cast."""
     _check_kinds(tensors.given(), tensors.x, autocast)
     _check_layout(tensors, layout)

@@ -1,19 +1,22 @@
 """Calls the GEMM kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from ._arguments import LAYOUTS, SPELLINGS, Call, Tensors
+from ._arguments import LAYOUTS, Call, Tensors
 from ._backend import overrides
 from ._codegen.activations import Activation
 from ._codegen.tiles import Pass
+from ._jit.loading import load_missing_kernel, warn_once
+from ._jit.toolchain import NoKernelError
 from ._library import GATE_INDICES, MISSING
 from ._padding import aligned_copy
 from ._routing import is_loadable, refusal, route
 
-_GATES = {text: GATE_INDICES[known.name] for text, known in SPELLINGS.items() if known.name in GATE_INDICES}
+# AMD's GPUs also call themselves cuda.
+_GATES = {} if MISSING or torch.version.hip else GATE_INDICES
 _LAYOUTS = {layout: index for index, layout in enumerate((None, *LAYOUTS))}
 
 if not MISSING:
@@ -22,12 +25,17 @@ if not MISSING:
     _registrations = torch.library.Library("cutlass_glu", "IMPL")
     for _name in ("_dual_gemm", "_gemm_pass", "_gate_pass", "_gate_backward"):
         _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-    if torch.version.hip:
-        _GATES.clear()  # AMD's GPUs also call themselves cuda.
+
+
+def report(error: NoKernelError, backend: str) -> None:
+    """Returns if the fallback is to run."""
+    if backend == "dual_gemm":
+        raise refusal((str(error),)) from None
+    warn_once(error)
 
 
 def try_run(tensors: Tensors, activation: str, layout: str | None, only_if_faster: bool) -> Tensor | None:
-    """y, or None for a call that is invalid, unsupported or in need of a copy.
+    """y, or None for a call that is invalid, unsupported or in need of a copy. May raise NoKernelError.
 
     The checks are made in C++ here, since host time is most of the cost of a small call.
     """
@@ -38,6 +46,8 @@ def try_run(tensors: Tensors, activation: str, layout: str | None, only_if_faste
         y: Tensor | None = _op(*tensors, gate, layout_index, overrides.kernel, only_if_faster)
     except NotImplementedError:  # A sparse tensor, for one.
         return None
+    if y is None and load_missing_kernel():
+        y = _op(*tensors, gate, layout_index, overrides.kernel, only_if_faster)
     return y
 
 
@@ -51,7 +61,7 @@ def _try_pass(
     if activation.name not in _GATES or tensors[0] is None or not tensors[0].is_cuda:
         return False
     options = int(purpose), _GATES[activation.name], _LAYOUTS[layout], overrides.kernel, only_if_faster
-    return bool(_pass_op(*tensors, *options))
+    return bool(_pass_op(*tensors, *options) or (load_missing_kernel() and _pass_op(*tensors, *options)))
 
 
 def _loadable(tensor: Tensor) -> Tensor:
@@ -69,12 +79,9 @@ def prepare(call: Call, backend: str, purpose: Pass = Pass.FORWARD) -> Tensors |
     return None
 
 
-def run_pass(
-    call: Call, backend: str, purpose: Pass, writes: Sequence[Tensor | None], dy: Tensor | None = None
+def _run_pass(
+    call: Call, backend: str, purpose: Pass, writes: Sequence[Tensor | None], dy: Tensor | None
 ) -> bool:
-    """Runs a dual GEMM that fills `writes`, unless the call is one for the fallback."""
-    if backend == "fallback":
-        return False
     low_rank = call.inputs[7:]
     arguments = (*call.tensors, *low_rank, dy, None, *writes)
     if _try_pass(purpose, arguments, call.activation, call.layout, backend == "auto"):
@@ -93,6 +100,21 @@ def run_pass(
     return True
 
 
+def _unless_fallback(backend: str, run: Callable[[], bool]) -> bool:
+    try:
+        return backend != "fallback" and run()
+    except NoKernelError as error:
+        report(error, backend)
+        return False
+
+
+def run_pass(
+    call: Call, backend: str, purpose: Pass, writes: Sequence[Tensor | None], dy: Tensor | None = None
+) -> bool:
+    """Runs a dual GEMM that fills `writes`, unless the call is one for the fallback."""
+    return _unless_fallback(backend, lambda: _run_pass(call, backend, purpose, writes, dy))
+
+
 def run_down(
     activation: Activation,
     backend: str,
@@ -107,8 +129,7 @@ def run_down(
         arguments = (dout, down, *(None,) * 6, *branches, *writes)
         return _try_pass(Pass.DOWN, arguments, activation, None, only_if_faster=backend == "auto")
 
-    if backend == "fallback":
-        return False
-    return attempt(dout, down, *branches) or (
-        backend == "dual_gemm" and attempt(*map(_loadable, (dout, down, *branches)))
+    given = dout, down, *branches
+    return _unless_fallback(
+        backend, lambda: attempt(*given) or (backend == "dual_gemm" and attempt(*map(_loadable, given)))
     )

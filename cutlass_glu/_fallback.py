@@ -1,6 +1,7 @@
 """The fallback: torch's GEMMs, then one gate kernel, or plain torch ops where there is none."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +9,8 @@ from torch import Tensor
 from . import _plain
 from ._arguments import Call
 from ._codegen.activations import Activation
+from ._jit.loading import load_missing_kernel, warn_once
+from ._jit.toolchain import NoKernelError
 from ._layouts import as_split
 from ._library import GATE_INDICES, describe_gpu, native
 from ._padding import as_rows
@@ -18,6 +21,19 @@ def _has_gate_kernel(activation: Activation, tensor: Tensor) -> bool:
         return False
     gpu = describe_gpu(tensor.device.index)
     return not isinstance(gpu, str) and gpu.capability >= native.MIN_CAPABILITY
+
+
+def _try_gate_kernel(name: str, activation: Activation, gate: Tensor, *others: Tensor | None) -> bool:
+    if not _has_gate_kernel(activation, gate):
+        return False
+    launch = partial(
+        getattr(torch.ops.cutlass_glu, name).default, gate, *others, GATE_INDICES[activation.name]
+    )
+    try:
+        return bool(launch() or (load_missing_kernel() and launch()))
+    except NoKernelError as error:
+        warn_once(error)
+        return False
 
 
 def linear_into(out: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -44,9 +60,7 @@ def store_branches(call: Call, gate: Tensor, value: Tensor) -> None:
 
 
 def apply_gate(activation: Activation, gate: Tensor, value: Tensor, y: Tensor) -> None:
-    if _has_gate_kernel(activation, gate):
-        torch.ops.cutlass_glu._gate_pass.default(gate, value, y, GATE_INDICES[activation.name])
-    else:
+    if not _try_gate_kernel("_gate_pass", activation, gate, value, y):
         y.copy_(_plain.apply_gate(activation, gate, value))
 
 
@@ -59,10 +73,7 @@ def gate_backward(
     sums: Sequence[Tensor | None],
 ) -> None:
     """Fills those of (d_gate, d_value, y) and (db, dc) that are given. y may be dy."""
-    if _has_gate_kernel(activation, gate):
-        torch.ops.cutlass_glu._gate_backward.default(
-            gate, value, dy, *writes, *sums, GATE_INDICES[activation.name]
-        )
+    if _try_gate_kernel("_gate_backward", activation, gate, value, dy, *writes, *sums):
         return
     results = _plain.differentiate(activation, gate, value, dy)
     for target, result in zip(writes, results, strict=True):

@@ -7,10 +7,11 @@ from torch import Tensor
 from . import _dual_gemm, _fallback, _plain
 from ._arguments import Call, Tensors, check
 from ._codegen.tiles import Pass
+from ._jit.toolchain import NoKernelError
 from ._padding import MIN_ROWS_TO_PAD_WEIGHT, as_rows, new_aligned, new_padded, padded, without_padding
 
 
-def glu(tensors: Tensors, activation: str, layout: str | None, backend: str) -> Tensor:
+def _glu(tensors: Tensors, activation: str, layout: str | None, backend: str) -> Tensor:
     if backend != "fallback":
         y = _dual_gemm.try_run(tensors, activation, layout, only_if_faster=backend == "auto")
         if y is not None:
@@ -25,6 +26,14 @@ def glu(tensors: Tensors, activation: str, layout: str | None, backend: str) -> 
         tensors.x.new_empty(call.y_shape)
         raise RuntimeError(f"y, of shape {list(call.y_shape)}, could not be allocated")
     return y
+
+
+def glu(tensors: Tensors, activation: str, layout: str | None, backend: str) -> Tensor:
+    try:
+        return _glu(tensors, activation, layout, backend)
+    except NoKernelError as error:
+        _dual_gemm.report(error, backend)
+    return _fallback.run(check(tensors, activation, layout))
 
 
 def glu_into(y: Tensor, call: Call, backend: str, branches: tuple[Tensor, Tensor] | None = None) -> None:

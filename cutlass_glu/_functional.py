@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 from torch.jit._trace import is_tracing
 
-from ._arguments import LayerArguments, Tensors, check
+from ._arguments import LayerArguments, Tensors, autocast_target, check, name_of
 from ._backend import current_backend, overrides
 from ._codegen.tiles import Pass
 from ._differentiation import needs_gradients, why_plain
+from ._gates.definition import Gate
 from ._op import forward, run_layer
 from ._routing import Explanation, route
 
@@ -19,18 +20,19 @@ def glu(
     b: Tensor | None = None,
     c: Tensor | None = None,
     *,
-    activation: str = "silu",
+    activation: str | Gate = "silu",
     layout: str | None = None,
     recompute: bool = False,
 ) -> Tensor:
     """`act(x @ w.T + b) * (x @ v.T + c)`, for x of `[..., K]`, weights of `[N, K]` and biases of `[N]`.
 
     Args:
-        activation: `none`, `sigmoid`, `relu`, `gelu`, `fast_gelu`, `silu`, or an alias.
+        activation: `none`, `sigmoid`, `relu`, `gelu`, `fast_gelu`, `silu`, an alias, or your own `gate`.
         layout: Without `v`, `w` is `[2N, K]` and `b` is `[2N]`, and this says where the activated rows are:
             `gate_first`, `gate_last` or `interleaved`.
         recompute: Keep only the inputs for the backward, which then computes the two branches again.
     """
+    activation = name_of(activation)
     if not recompute and type(x) is Tensor:  # The common case, at the least host time.
         y: Tensor = forward(x, w, v, b, c, activation, layout)
         return y
@@ -49,7 +51,7 @@ def gated_mlp(
     c: Tensor | None = None,
     down_bias: Tensor | None = None,
     *,
-    activation: str = "silu",
+    activation: str | Gate = "silu",
     layout: str | None = None,
     recompute: bool = False,
 ) -> Tensor:
@@ -60,7 +62,9 @@ def gated_mlp(
     if down is None:
         raise TypeError("down is None; expected a tensor of [out_features, N]")
     return run_layer(
-        LayerArguments(x, w, v, b, c, down, down_bias, activation, layout, bool(recompute), overrides.backend)
+        LayerArguments(
+            x, w, v, b, c, down, down_bias, name_of(activation), layout, bool(recompute), overrides.backend
+        )
     )
 
 
@@ -70,7 +74,7 @@ def fused_glu(
     b: Tensor | None = None,
     v: Tensor | None = None,
     c: Tensor | None = None,
-    activation: str = "none",
+    activation: str | Gate = "none",
 ) -> Tensor:
     """OneFlow's `flow._C.fused_glu`: `(x @ w.T + b) * act(x @ v.T + c)`.
 
@@ -83,14 +87,8 @@ def fused_glu(
     except (TypeError, ValueError) as error:
         swapped = error
     # Report a bad argument under the name that it has here, not the one that it has in `glu`.
-    check(Tensors(x, w, v, b, c), activation, None, _autocast_target(x))
+    check(Tensors(x, w, v, b, c), activation, None, autocast_target(x))
     raise swapped
-
-
-def _autocast_target(x: Tensor) -> torch.dtype | None:
-    kind = x.device.type
-    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if enabled else None
 
 
 def explain(
@@ -100,7 +98,7 @@ def explain(
     b: Tensor | None = None,
     c: Tensor | None = None,
     *,
-    activation: str = "silu",
+    activation: str | Gate = "silu",
     layout: str | None = None,
 ) -> Explanation:
     """Says how `glu` would run these arguments here and now, and runs nothing.
@@ -109,7 +107,7 @@ def explain(
     `dual_gemm`) and `.copies` (the arguments that would be copied first). Under the `dual_gemm` setting, a
     call that has reasons raises.
     """
-    tensors, autocast = Tensors(x, w, v, b, c), _autocast_target(x)
+    tensors, autocast = Tensors(x, w, v, b, c), autocast_target(x)
     call = check(tensors, activation, layout, autocast)
     if needs_gradients(tensors):
         return route(call, current_backend(), Pass.SAVE, autocast, why_plain(tensors))

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-__all__ = ["GATE_INDICES", "MISSING", "describe_gpu", "native"]
+from ._codegen.activations import ACTIVATIONS
+
+__all__ = ["BUILT_IN_GATES", "GATE_INDICES", "MISSING", "describe_gpu", "native"]
 
 _NAME = f"{__package__}._native"
 
 # Why there are no kernels, or None if there are. `native` must not be used while this is set.
 MISSING: str | None = None
-GATE_INDICES: dict[str, int] = {}
+GATE_INDICES: dict[str, int] = {}  # By every spelling. Users' gates are added as they are defined.
 
 if TYPE_CHECKING:
     from . import _native as native
@@ -35,6 +37,13 @@ else:
         warnings.warn(f"cutlass_glu has only its fallback, since {MISSING}", RuntimeWarning, stacklevel=1)
     else:
         GATE_INDICES = {name: index for index, name in enumerate(native.GATES)}
+BUILT_IN_GATES = len(GATE_INDICES)
+GATE_INDICES |= {
+    alias: GATE_INDICES[known.name]
+    for known in ACTIVATIONS
+    if known.name in GATE_INDICES
+    for alias in known.aliases
+}
 
 
 @cache

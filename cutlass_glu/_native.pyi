@@ -1,6 +1,8 @@
 from collections.abc import Sequence
 
 BUILD: str
+CUTLASS_VERSION: str
+TENSOR_MAP_ALIGNMENT: int
 MAX_EXTENT: int
 MIN_CAPABILITY: int
 GATES: list[str]
@@ -22,6 +24,16 @@ class Plan:
     kernel: str
     microseconds: float
 
+class MissingKernel:
+    gate: int
+    device: int
+    name: str
+    scalar: int
+    params_bytes: int
+    shared_bytes: int
+
+def take_missing_kernel() -> MissingKernel | None: ...
+def load_kernel(kernel: MissingKernel, cubin: bytes, /) -> None: ...
 def describe_device(index: int, /) -> Device: ...
 def plan(purpose: int, m: int, n: int, k: int, rank: int, device: Device, kernel: int, /) -> Plan | None: ...
 def fallback_microseconds(

@@ -1,36 +1,17 @@
 """The layer and its gate's derivative in plain torch ops, which run anywhere and autograd can follow."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ._arguments import Call, Tensors
-from ._codegen.activations import Activation
+from ._codegen.activations import Activation, BuiltIn
 from ._codegen.derivatives import Dual, DualOps
+from ._codegen.programs import Program
+from ._gates.definition import replay
 from ._layouts import halves
 from ._padding import as_rows
-
-
-class _TensorOps:
-    relu = staticmethod(torch.relu)
-    tanh = staticmethod(torch.tanh)
-    sigmoid = staticmethod(torch.sigmoid)
-
-    def at_most(self, x: Tensor, limit: float) -> Tensor:
-        return x.clamp(max=limit)
-
-    saturated = at_most
-
-    def step(self, x: Tensor) -> Tensor:
-        return (x > 0).to(x.dtype)
-
-    def normal_cdf(self, x: Tensor) -> Tensor:
-        return 0.5 * torch.erfc(x * -math.sqrt(0.5))
-
-    def normal_pdf(self, x: Tensor) -> Tensor:
-        return torch.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+from ._tensor_ops import TensorOps
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -55,7 +36,11 @@ def branches(call: Call) -> tuple[Tensor, Tensor]:
 
 
 def apply_gate(activation: Activation, gate: Tensor, value: Tensor) -> Tensor:
-    y: Tensor = activation.definition(_widened(gate), _TensorOps()) * value
+    wide = _widened(gate)
+    if isinstance(activation, Program):
+        y = replay(activation, wide, _widened(value))
+    else:
+        y = activation.product(wide, value, TensorOps(wide))
     return y.to(gate.dtype).contiguous()
 
 
@@ -63,8 +48,17 @@ def differentiate(
     activation: Activation, gate: Tensor, value: Tensor, dy: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the gate and the value, and y, in at least float32."""
-    activated = activation.definition(Dual(_widened(gate), 1), DualOps(_TensorOps()))
-    return dy * (activated.slope * _widened(value)), dy * activated.value, activated.value * value
+    gate, value, dy = map(_widened, (gate, value, dy))
+    ops = DualOps(TensorOps(gate))
+    if isinstance(activation, BuiltIn):  # Linear in the value, so one pass serves.
+        activated = activation.definition(Dual(gate, 1), ops)
+        return dy * (activated.slope * value), dy * activated.value, activated.value * value
+    along_gate = activation.product(Dual(gate, 1), Dual(value), ops)
+    return (
+        dy * along_gate.slope,
+        dy * activation.product(Dual(gate), Dual(value, 1), ops).slope,
+        along_gate.value,
+    )
 
 
 def run(call: Call) -> Tensor:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._arguments import Tensors
+from ._gates.definition import DEFINED
 
 TORCH_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda gate: gate,
@@ -60,12 +61,16 @@ def converted(layer: Tensors, dtype: torch.dtype, device: str | None = None) -> 
 def eager(layer: Tensors, activation: str) -> Tensor:
     x, w, v, b, c = layer
     assert v is not None
+    if activation in DEFINED:
+        return DEFINED[activation](F.linear(x, w, b), F.linear(x, v, c))
     return TORCH_ACTIVATIONS[activation](F.linear(x, w, b)) * F.linear(x, v, c)
 
 
 def eager_merged(layer: Tensors, activation: str) -> Tensor:
     """For the `gate_first` layout."""
     gate, value = F.linear(layer.x, layer.w, layer.b).chunk(2, dim=-1)
+    if activation in DEFINED:
+        return DEFINED[activation](gate, value)
     return TORCH_ACTIVATIONS[activation](gate) * value
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from ._arguments import Call, autocast_dtype
 from ._backend import PLANNER_CHOICE, overrides
 from ._codegen.tiles import Pass
-from ._library import GATE_INDICES, MISSING, describe_gpu, native
+from ._jit.toolchain import find_toolchain
+from ._library import BUILT_IN_GATES, GATE_INDICES, MISSING, describe_gpu, native
 from ._padding import ALIGNMENT
 
 
@@ -47,6 +48,12 @@ def _unmet_conditions(call: Call, dtype: torch.dtype) -> list[str]:
         return [*reasons, MISSING]
     if call.activation.name not in GATE_INDICES:
         reasons.append(f"the library was built without {call.activation.name}")
+    elif (
+        x.is_cuda
+        and GATE_INDICES[call.activation.name] >= BUILT_IN_GATES
+        and isinstance(problem := find_toolchain(), str)
+    ):
+        reasons.append(problem)
     for name, extent in zip("MNK", _extents(call), strict=False):
         if extent > native.MAX_EXTENT:
             reasons.append(f"{name} is {extent}, past the kernel's limit of {native.MAX_EXTENT}")

@@ -12,7 +12,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _default_settings(monkeypatch):
+def _default_settings(monkeypatch, pytestconfig):
+    monkeypatch.setenv("CUTLASS_GLU_CACHE_DIR", str(pytestconfig.rootpath / ".pytest_cache" / "kernels"))
     monkeypatch.delenv("CUTLASS_GLU_BACKEND", raising=False)
     monkeypatch.delenv("ONEFLOW_KERNEL_GLU_ENABLE_DUAL_GEMM_IMPL", raising=False)
     torch.manual_seed(0)

@@ -2,6 +2,7 @@ import subprocess
 import sys
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from cutlass_glu import explain, gated_mlp, glu
+from cutlass_glu._gates.export import gates_in
 from cutlass_glu._library import MISSING, native
 from cutlass_glu._models import fusion
 from cutlass_glu._reference import (
@@ -22,6 +24,7 @@ from cutlass_glu._reference import (
     trainable,
 )
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
 ACTIVATIONS = list(TORCH_ACTIVATIONS)
 LAYOUTS = [None, "gate_first", "gate_last", "interleaved"]
 HALVES = [torch.float16, torch.bfloat16]
@@ -34,6 +37,10 @@ each_mode = pytest.mark.parametrize(
     [(False, False), (False, True), (True, False), (True, True)],
     ids=["glu", "glu-recompute", "mlp", "mlp-recompute"],
 )
+
+
+def example_gates():
+    return gates_in(EXAMPLES / "gates.py")
 
 
 def kernels_for(*purposes):

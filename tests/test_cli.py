@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from families import causal
-from support import ACTIVATIONS, KERNELS
+from support import ACTIVATIONS, EXAMPLES, KERNELS
 
 from cutlass_glu._cli import demo, main, measure, whole_models
 from cutlass_glu._cli.suites import random_cases
@@ -160,6 +160,26 @@ def test_a_whole_model_is_checked_and_timed(monkeypatch, name):
     before, after = result.milliseconds["eager"]
     assert f"{before / after:.3f}" in whole_models.summary([result])
     assert bool(result.predicted_milliseconds) == (name == "prefill")
+
+
+def test_bench_takes_a_users_gate(capsys):
+    command = [
+        "bench",
+        "--shape",
+        "300",
+        "256",
+        "520",
+        "--rounds",
+        "1",
+        "--peers",
+        "eager",
+        "silu",
+        "--activation",
+    ]
+    assert main([*command, f"{EXAMPLES}/gates.py:clamped_swiglu"]) == 0
+    assert re.search(r"\| ours +\| eager +\| silu ", capsys.readouterr().out)
+    assert main([*command, f"{EXAMPLES}/gates.py:other"]) != 0
+    assert "has no gate other; expected one of clamped_swiglu" in capsys.readouterr().err
 
 
 def test_random_shapes_follow_their_seed():

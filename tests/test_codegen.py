@@ -10,7 +10,7 @@ from support import ACTIVATIONS, KERNELS, needs_library
 
 pytest.importorskip("cutlass_library", reason="nvidia-cutlass is needed only to build")
 
-from cutlass_glu._codegen.activations import Activation
+from cutlass_glu._codegen.activations import BuiltIn
 from cutlass_glu._codegen.visitors import emit_visitor
 
 GENERATOR = Path(__file__).parents[1] / "cutlass_glu" / "_codegen"
@@ -67,7 +67,7 @@ def augmented(gate, ops):
 
 
 def unknown_function(gate, ops):
-    return ops.exp(gate)
+    return ops.sin(gate)
 
 
 def extra_argument(gate, ops):
@@ -81,7 +81,7 @@ def branch(gate, ops):
 @pytest.mark.parametrize("definition", [keyword, augmented, unknown_function, extra_argument, branch])
 def test_unsupported_syntax_is_refused_not_dropped(definition):
     with pytest.raises(SyntaxError, match=r"activation mine: `.+` is not supported"):
-        emit_visitor(Activation("mine", (), definition), "Mine")
+        emit_visitor(BuiltIn("mine", (), definition), "Mine")
 
 
 def awkward(gate, ops):
@@ -98,7 +98,7 @@ def test_a_visitor_computes_its_definition_and_the_derivative(tmp_path):
         "namespace cutlass { using std::plus, std::minus, std::multiplies, std::divides; }\n"
         "template <class T> struct Slopes { T y, gate, value; };\n"
         "struct Math { using Scalar = double; static double tanh(double x) { return std::tanh(x); } };\n"
-        + emit_visitor(Activation("awkward", (), awkward), "Awkward")
+        + emit_visitor(BuiltIn("awkward", (), awkward), "Awkward")
         + "int main() { const auto [y, gate, value] = Awkward::differentiate<Math>(0.25, 3.0, 0.5, -1.0);\n"
         'std::printf("%a %a %a %a", Awkward::visit<Math>(0.25, 3.0, 0.5, -1.0), y, gate, value); }'
     )

@@ -1,11 +1,8 @@
 import re
-from pathlib import Path
 
 import pytest
 import torch
-from support import run_python
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
+from support import EXAMPLES, run_python
 
 
 @pytest.fixture
@@ -31,6 +28,10 @@ def test_lora(model):
     output = run_python(EXAMPLES / "lora.py")
     assert output.startswith("30 blocks fused")
     assert_learns(output)
+
+
+def test_gates():
+    assert float(run_python(EXAMPLES / "gates.py").split()[-1]) < 0.005
 
 
 def test_fsdp():

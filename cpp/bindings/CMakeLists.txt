@@ -17,8 +17,12 @@ pybind11_add_module(_native NO_EXTRAS native.cpp)
 target_link_libraries(_native PRIVATE cutlass_glu_internal)
 string(REPLACE ";" " " listed "${CUTLASS_GLU_ARCHITECTURES}")
 target_compile_definitions(_native PRIVATE
-  "CUTLASS_GLU_BUILD=\"CUDA ${CMAKE_CUDA_COMPILER_VERSION}, architectures ${listed}\"")
+  "CUTLASS_GLU_BUILD=\"CUDA ${CMAKE_CUDA_COMPILER_VERSION}, architectures ${listed}\""
+  "CUTLASS_GLU_CUTLASS_VERSION=\"${CUTLASS_PINNED_VERSION}\"")
+target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
 set_target_properties(cutlass_glu_torch _native PROPERTIES INSTALL_RPATH "$ORIGIN")
 install(TARGETS cutlass_glu cutlass_glu_torch _native LIBRARY DESTINATION cutlass_glu)
 install(FILES "${CUTLASS_LICENSE}" DESTINATION cutlass_glu RENAME CUTLASS-LICENSE.txt)
+# Users' gates are compiled against the very headers that the library was.
+install(DIRECTORY ../src/ ../include/ DESTINATION cutlass_glu/include FILES_MATCHING PATTERN "*.h" PATTERN "*.cuh")

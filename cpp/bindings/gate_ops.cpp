@@ -1,7 +1,8 @@
-// The private ops that launch an element-wise kernel.
+// The private ops that launch an element-wise kernel. Each returns false if that has yet to be loaded.
 #include <torch/csrc/stable/ops.h>
 
 #include "gate_pass.h"
+#include "loaded_kernels.h"
 #include "tensors.h"
 
 namespace cutlass_glu::detail {
@@ -29,16 +30,16 @@ Branch branch_of(const Tensor& tensor, const Tensor& model) {
   return {tensor.data_ptr(), tensor.stride(0), tensor.stride(1)};
 }
 
-void gate_pass(Tensor gate, Tensor value, Tensor y, int64_t gate_index) {
+bool gate_pass(Tensor gate, Tensor value, Tensor y, int64_t gate_index) {
   const Branch gates = branch_of(gate, gate), values = branch_of(value, gate);
   const int64_t m = gate.size(0), n = gate.size(1);
   const DeviceGuard guard(gate.get_device_index());
-  launch(
-      GatePass{scalar_of(gate), static_cast<int>(gate_index), m, n, gates, values, target_of(y, gate, m, n)},
-      current_stream(gate.get_device_index()));
+  const GatePass pass{scalar_of(gate), static_cast<int>(gate_index), m, n, gates,
+                      values,          target_of(y, gate, m, n)};
+  return launch_if_loaded([&] { launch(pass, current_stream(gate.get_device_index())); });
 }
 
-void gate_backward(Tensor gate, Tensor value, Tensor dy, OptionalTensor d_gate, OptionalTensor d_value,
+bool gate_backward(Tensor gate, Tensor value, Tensor dy, OptionalTensor d_gate, OptionalTensor d_value,
                    OptionalTensor y, OptionalTensor db, OptionalTensor dc, int64_t gate_index) {
   const Branch gates = branch_of(gate, gate);
   const int64_t m = gate.size(0), n = gate.size(1);
@@ -64,17 +65,16 @@ void gate_backward(Tensor gate, Tensor value, Tensor dy, OptionalTensor d_gate, 
     workspace = torch::stable::new_empty(gate, {bytes}, ScalarType::Byte);
     pass.workspace = workspace->data_ptr(), pass.workspace_bytes = bytes;
   }
-  launch(pass, current_stream(gate.get_device_index()));
+  return launch_if_loaded([&] { launch(pass, current_stream(gate.get_device_index())); });
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cutlass_glu, library) {
-  library.def("_gate_pass(Tensor gate, Tensor value, Tensor(a!) y, int gate_index) -> ()");
+  library.def("_gate_pass(Tensor gate, Tensor value, Tensor(a!) y, int gate_index) -> bool");
   library.def(
       "_gate_backward(Tensor gate, Tensor value, Tensor dy, Tensor(a!)? d_gate, Tensor(b!)? d_value, "
-      "Tensor(c!)? y, "
-      "Tensor(d!)? db, Tensor(e!)? dc, int gate_index) -> ()");
+      "Tensor(c!)? y, Tensor(d!)? db, Tensor(e!)? dc, int gate_index) -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cutlass_glu, CUDA, library) {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cost_model.h"
+#include "loaded_kernels.h"
 #include "plan_cache.h"
 #include "rows.h"
 #include "tensors.h"
@@ -30,6 +31,7 @@ std::optional<ForwardArgs> describe(const Tensor& x, const Tensor& w, const Opti
   ForwardArgs args;
   args.dtype = *dtype;
   args.layout = layout;
+  args.activation = gates().front().spellings[0];  // A user's gate has no name here, so callers set an index.
   args.n = merged ? weight_rows / 2 : weight_rows;
   args.k = x.size(x.dim() - 1);
 
@@ -102,12 +104,11 @@ OptionalTensor dual_gemm(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b,
 
   const DeviceGuard guard(index);
   OptionalTensor y = try_allocate(x, args->n, args->dtype);
-  if (y) {
-    args->y = y->data_ptr();
-    args->activation = gates().at(gate).spellings[0];
-    launch(validate(*args), *plan, current_stream(index));
-  }
-  return y;
+  if (!y) return std::nullopt;
+  args->y = y->data_ptr();
+  Problem problem = validate(*args);
+  problem.output.gate = gate;
+  return launch_if_loaded([&] { launch(problem, *plan, current_stream(index)); }) ? y : std::nullopt;
 }
 
 std::optional<Operand> operand_of(const OptionalTensor& tensor, const Tensor& model, int64_t m, int64_t n) {
@@ -117,7 +118,7 @@ std::optional<Operand> operand_of(const OptionalTensor& tensor, const Tensor& mo
   return Operand{tensor->data_ptr(), round_up<int64_t>(std::max(rows->stride, n), kRowAlignment)};
 }
 
-std::optional<Problem> down_problem(const Tensor& dout, const Tensor& down, int gate) {
+std::optional<Problem> down_problem(const Tensor& dout, const Tensor& down) {
   const auto dtype = kernel_dtype(dout);
   if (!dtype || dout.dim() != 2 || down.dim() != 2) return std::nullopt;
   const Extents extents{dout.size(0), down.size(1), dout.size(1)};
@@ -125,7 +126,7 @@ std::optional<Problem> down_problem(const Tensor& dout, const Tensor& down, int 
              w = operand_of(down, dout, extents.k, extents.n);
   if (!x || !w) return std::nullopt;
   return Problem{*dtype, extents, *x,
-                 *w,     {},      {nullptr, 0, nullptr, nullptr, 1, gate, int(extents.m), int(extents.n)}};
+                 *w,     {},      {nullptr, 0, nullptr, nullptr, 1, 0, int(extents.m), int(extents.n)}};
 }
 
 // Any pass, into matrices that the caller has allocated. See Traffic for their order.
@@ -134,12 +135,10 @@ bool gemm_pass(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalT
                OptionalTensor write_0, OptionalTensor write_1, OptionalTensor y, int64_t pass_index,
                int64_t gate, int64_t layout, int64_t kernel, bool only_if_faster) {
   const auto pass = static_cast<Pass>(pass_index);
-  const char* activation = gates().at(gate).spellings[0];
   std::optional<Problem> problem;
   if (pass == Pass::kDown) {
-    problem = down_problem(x, w, gate);
+    problem = down_problem(x, w);
   } else if (auto args = describe(x, w, v, b, c, static_cast<Layout>(layout))) {
-    args->activation = activation;
     problem = validate_inputs(*args);
   }
   if (!problem) return false;
@@ -155,6 +154,7 @@ bool gemm_pass(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalT
   }
   const Target y_target = target_of(y, x, m, n);
   problem->pass = pass;
+  problem->output.gate = gate;
   problem->output.y = y_target.data, problem->output.stride = y_target.stride;
   problem->traffic = {{}, {target_of(write_0, x, m, n), target_of(write_1, x, m, n), y_target}};
   for (int i = 0; i < read_count(pass); ++i) {
@@ -167,8 +167,7 @@ bool gemm_pass(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalT
   const auto plan = choose_plan(pass, problem->extents, index, kernel, only_if_faster);
   if (!plan || (pass == Pass::kForward && !y)) return false;
   const DeviceGuard guard(index);
-  launch(*problem, *plan, current_stream(index));
-  return true;
+  return launch_if_loaded([&] { launch(*problem, *plan, current_stream(index)); });
 }
 
 }  // namespace

@@ -1,8 +1,12 @@
-// cutlass_glu._native: the planner and the contents of the build, for explain, info and the tests.
+// cutlass_glu._native: the planner, the contents of the build, and the loading of kernels.
+#include <cuda.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <utility>
+
 #include "cost_model.h"
+#include "loaded_kernels.h"
 #include "planner.h"
 #include "rows.h"
 
@@ -11,6 +15,8 @@ using namespace cutlass_glu::detail;
 
 PYBIND11_MODULE(_native, module) {
   module.attr("BUILD") = CUTLASS_GLU_BUILD;
+  module.attr("CUTLASS_VERSION") = CUTLASS_GLU_CUTLASS_VERSION;
+  module.attr("TENSOR_MAP_ALIGNMENT") = alignof(CUtensorMap);
   module.attr("MAX_EXTENT") = kMaxExtent;
   module.attr("MIN_CAPABILITY") = min_capability();
 
@@ -45,6 +51,19 @@ PYBIND11_MODULE(_native, module) {
              [](int pass, int64_t m, int64_t n, int64_t k, int64_t rank, const Device& device, bool aligned) {
                return fallback_microseconds(Pass(pass), {m, n, k, rank}, device, aligned);
              });
+
+  py::class_<MissingKernel>(module, "MissingKernel")
+      .def_readonly("gate", &MissingKernel::gate)
+      .def_readonly("device", &MissingKernel::device)
+      .def_readonly("name", &MissingKernel::name)
+      .def_property_readonly("scalar", [](const MissingKernel& kernel) { return int(kernel.scalar); })
+      .def_readonly("params_bytes", &MissingKernel::params_bytes)
+      .def_readonly("shared_bytes", &MissingKernel::shared_bytes);
+  module.def("take_missing_kernel", [] { return std::exchange(last_missing_kernel(), std::nullopt); });
+  module.def("load_kernel", [](const MissingKernel& kernel, const std::string& cubin) {
+    load_kernel(kernel, cubin.data());
+  });
+
   module.def("copy_microseconds", &copy_microseconds);
   module.def("is_loadable",
              [](uintptr_t address, const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides) {

@@ -5,8 +5,6 @@
 
 namespace cutlass_glu::detail {
 
-enum class Scalar { kFloat16, kBFloat16, kFloat32, kFloat64 };
-
 // An [m, n] matrix.
 struct Branch {
   const void* data;

@@ -9,17 +9,6 @@
 
 namespace cutlass_glu::detail {
 
-struct Plan {
-  const Kernel* kernel;
-  // How much of the kernel's tile is used. Less than all of it spreads the loads evenly over the SMs.
-  int tile_m, tile_n;
-  int tile_rows = 0, tile_columns = 0;  // How many clusters' tiles cover y.
-  int blocks = 0;                       // Thread blocks to launch.
-  int group_m = 1;  // Rows of clusters that sweep the weights together, while their part of x stays in L2.
-  bool streams_weights = false;  // Whether a weight, once read, is not needed again.
-  double microseconds = 0;
-};
-
 // How `kernel` would run the problem; nothing if it cannot.
 CUTLASS_GLU_API std::optional<Plan> plan_with(const Kernel& kernel, const Extents& extents,
                                               const Device& device);

@@ -27,6 +27,13 @@ constexpr T round_up(T a, T b) {
   return ceil_div(a, b) * b;
 }
 
+// The element-wise kernels take more types than the GEMMs.
+enum class Scalar { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+constexpr Scalar scalar_of(DataType dtype) {
+  return dtype == DataType::kFloat16 ? Scalar::kFloat16 : Scalar::kBFloat16;
+}
+
 struct Extents {
   int64_t m, n, k;
   int64_t rank = 0;  // Of the low-rank term, which is that much more of K, from operands of its own.
@@ -55,7 +62,7 @@ struct Output {
   int64_t stride;
   const void *b, *c;  // Either may be null.
   int bias_stride;
-  int gate;  // Index into gates().
+  int gate;  // Index into gates(); past its end, a gate whose kernels are loaded at run time.
   int m, n;
 };
 

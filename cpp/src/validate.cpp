@@ -148,7 +148,7 @@ GateBackward validate(const GateBackwardArgs& given) {
   const Region d_value = optional_matrix("d_value", args.d_value, m, n, args.d_value_stride);
   const Region y = optional_matrix("y", args.y, m, n, args.y_stride);
 
-  GateBackward pass{args.dtype == DataType::kFloat16 ? Scalar::kFloat16 : Scalar::kBFloat16,
+  GateBackward pass{scalar_of(args.dtype),
                     find_gate(args.activation),
                     m,
                     n,

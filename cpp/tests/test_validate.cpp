@@ -165,7 +165,9 @@ void test_gate_backward() {
 
 }  // namespace
 
-int main() {
+// The arguments name users' gates that the library must have.
+int main(int count, char** arguments) {
+  for (int i = 1; i < count; ++i) EXPECT(accepted(with(&ForwardArgs::activation, arguments[i])));
   test_bad_arguments();
   test_limits();
   test_overlap();

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from .. import glu
 from .._arguments import DTYPES, find_activation
 from .._backend import current_backend
+from .._gates.export import gates_in
 from .._library import MISSING
 from .._reference import eager, random_layer
 from . import planner_check, report, training, whole_models
@@ -48,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", nargs="+", choices=WORKLOADS, default=[], help="whole models, patched against unpatched")
     add("--random", type=_positive, default=0, metavar="COUNT", help="random shapes, as in real models")
     add("--seed", type=int, default=0, help="for --random")
-    add("--activation", help="default: each suite's own, and otherwise silu")
+    add("--activation", help="a name, or FILE.py:NAME for your own gate; default: the suite's, or silu")
     add("--bias", action="store_true", help="give every shape biases")
     add("--training", action="store_true", help="time a training step of the whole MLP on every shape")
     add("--dtype", choices=_DTYPES, default="bfloat16")
@@ -63,6 +64,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
 
 
+def _activation(text: str) -> str:
+    file, _, name = text.rpartition(":")
+    if not file:
+        return find_activation(name).name
+    gates = gates_in(Path(file))
+    if name not in gates:
+        raise ValueError(f"{file} has no gate {name}; expected one of {', '.join(gates)}")
+    return gates[name].name
+
+
 def _cases(arguments: argparse.Namespace, device: str) -> list[Case]:
     cases = [case for case in CASES if case.suite in arguments.suite]
     cases += [Case("shape", "command line", *shape) for shape in arguments.shape]
@@ -71,7 +82,7 @@ def _cases(arguments: argparse.Namespace, device: str) -> list[Case]:
         raise RuntimeError("there is no GPU, and the models are too large for a CPU")
     if not cases and device != "cuda":
         raise RuntimeError("there is no GPU, and the suites are too large for a CPU; give --shape M K N")
-    activation = arguments.activation and find_activation(arguments.activation).name
+    activation = arguments.activation and _activation(arguments.activation)
     return [
         replace(
             case,

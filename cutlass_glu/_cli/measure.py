@@ -9,7 +9,7 @@ from tqdm import tqdm
 from .. import explain, glu
 from .._arguments import Tensors
 from .._reference import Oracle, random_layer
-from .peers import BARE_GEMM, PEERS, UNFUSED, Variants
+from .peers import LINES, PEERS, UNFUSED, Variants
 from .suites import Case
 from .timing import race, rotation_length
 
@@ -37,7 +37,7 @@ class Result:
 
     @property
     def over_fastest(self) -> float | None:
-        return self.speedup([peer for peer in PEERS if peer != BARE_GEMM])
+        return self.speedup([peer for peer in PEERS if peer not in LINES])
 
 
 def rotating_layers(case: Case, dtype: torch.dtype, device: str) -> list[Tensors]:
@@ -61,7 +61,7 @@ def _checked_variants(peer: str, layers: list[Tensors], activation: str, oracle:
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
             continue
-        if peer == BARE_GEMM or oracle.error(y).relative <= max(2 * oracle.eager_error.relative, 1e-12):
+        if peer in LINES or oracle.error(y).relative <= max(2 * oracle.eager_error.relative, 1e-12):
             working[label] = run
         else:
             failure = "its result is wrong"
@@ -105,7 +105,7 @@ def measure(case: Case, dtype: torch.dtype, device: str, peers: Sequence[str], r
         {
             name: oracle.error(entrants[name][label](0)).relative
             for name, (_, label) in best.items()
-            if name != BARE_GEMM
+            if name not in LINES
         },
         {name: label for name, (_, label) in best.items() if label},
     )

@@ -9,15 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import glu
 from .._arguments import Tensors
-from .._reference import eager, eager_merged, merged
+from .._reference import TORCH_ACTIVATIONS, eager, eager_merged, merged
 
 Variants: TypeAlias = dict[
     str, Callable[[int], Tensor]
 ]  # A peer's configurations; none if it cannot run a case.
 
 UNFUSED = ("eager", "compile", "cublas+gate")
-BARE_GEMM = "bare"  # Not a peer, since it computes no gate, but a line to measure against.
+LINES = ("silu", "bare")  # Not peers, since they compute something else, but lines to measure against.
 
 
 def _eager(layers: Sequence[Tensors], activation: str) -> Variants:
@@ -34,6 +35,8 @@ def _compile(layers: Sequence[Tensors], activation: str) -> Variants:
 def _cublas_and_gate(layers: Sequence[Tensors], activation: str) -> Variants:
     from .triton_gate import apply_gate
 
+    if activation not in TORCH_ACTIVATIONS:
+        return {}
     stacked = [merged(tensors, "gate_first") for tensors in layers]
     return {"": lambda i: apply_gate(F.linear(stacked[i].x, stacked[i].w, stacked[i].b), activation)}
 
@@ -74,6 +77,11 @@ def _quack(layers: Sequence[Tensors], activation: str) -> Variants:
     return {f"{index}: {label(config)}": partial(run, config) for index, config in enumerate(configs)}
 
 
+def _built_in_silu(layers: Sequence[Tensors], activation: str) -> Variants:
+    """Beside a user's gate."""
+    return {} if activation in TORCH_ACTIVATIONS else {"": lambda i: glu(*layers[i], activation="silu")}
+
+
 def _bare_gemm(layers: Sequence[Tensors], activation: str) -> Variants:
     stacked = [merged(tensors, "gate_first") for tensors in layers]
     return {"": lambda i: F.linear(stacked[i].x, stacked[i].w)}
@@ -86,7 +94,8 @@ PEERS: dict[str, tuple[Callable[[Sequence[Tensors], str], Variants], str]] = {
     "cublas+gate": (_cublas_and_gate, "triton"),
     "liger": (_liger, "liger_kernel"),
     "quack": (_quack, "quack"),
-    BARE_GEMM: (_bare_gemm, "torch"),
+    "silu": (_built_in_silu, "torch"),
+    "bare": (_bare_gemm, "torch"),
 }
 
 

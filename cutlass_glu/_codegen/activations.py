@@ -4,6 +4,7 @@ The generator parses these functions into C++ visitors and their derivatives, an
 them on tensors. A body may use local variables, numbers, `+ - * /` and the functions of `Ops`.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -12,7 +13,7 @@ Value: TypeAlias = Any  # A tensor in Python, a scalar in C++.
 
 
 class Ops(Protocol):
-    """Implemented in cpp/src/kernels/math.cuh, for tensors in _plain.py, and for slopes in derivatives.py."""
+    """Implemented in math.cuh, for tensors in _tensor_ops.py, and for slopes in derivatives.py."""
 
     def relu(self, x: Value) -> Value: ...
     def tanh(self, x: Value) -> Value: ...
@@ -22,23 +23,54 @@ class Ops(Protocol):
     def saturated(self, x: Value, limit: float) -> Value:
         """Marks a value past which the result no longer changes. Only a gradient needs x clamped to it."""
 
+    # The rest are what users' gates need. Conditions are 1 or 0.
+
+    def logistic(self, x: Value) -> Value:
+        """The sigmoid, at a little more cost, with its relative accuracy kept far below zero."""
+
+    def constant(self, like: Value, number: float) -> Value: ...
+    def abs(self, x: Value) -> Value: ...
+    def divide(self, a: Value, b: Value) -> Value: ...
+    def sqrt(self, x: Value) -> Value: ...
+    def exp(self, x: Value) -> Value: ...
+    def log(self, x: Value) -> Value: ...
+    def log1p(self, x: Value) -> Value: ...
+    def erf(self, x: Value) -> Value: ...
+    def minimum(self, a: Value, b: Value) -> Value: ...
+    def maximum(self, a: Value, b: Value) -> Value: ...
+    def less(self, a: Value, b: Value) -> Value: ...
+    def less_equal(self, a: Value, b: Value) -> Value: ...
+    def equal(self, a: Value, b: Value) -> Value: ...
+    def where(self, condition: Value, a: Value, b: Value) -> Value: ...
+
 
 Definition: TypeAlias = Callable[[Value, Ops], Value]
 
 
 @dataclass(frozen=True)
-class Activation:
+class Activation(ABC):
     name: str
     aliases: tuple[str, ...]
+
+    @abstractmethod
+    def product(self, gate: Value, value: Value, ops: Ops) -> Value:
+        """y, from the two branches."""
+
+
+@dataclass(frozen=True)
+class BuiltIn(Activation):
     definition: Definition
 
+    def product(self, gate: Value, value: Value, ops: Ops) -> Value:
+        return self.definition(gate, ops) * value
 
-ACTIVATIONS: list[Activation] = []
+
+ACTIVATIONS: list[BuiltIn] = []
 
 
 def activation(*aliases: str) -> Callable[[Definition], Definition]:
     def register(definition: Definition) -> Definition:
-        ACTIVATIONS.append(Activation(definition.__name__, aliases, definition))
+        ACTIVATIONS.append(BuiltIn(definition.__name__, aliases, definition))
         return definition
 
     return register

@@ -77,45 +77,49 @@ class _GatesFunctor:
         return "Gates"
 
 
+def _how_it_multiplies(tile: Tile, dtype: str) -> str:
+    if tile.schedule.arch == 80:
+        return "cute::Shape<cute::_{}, cute::_{}>".format(*tile.warps)
+    wgmma = "cute::SM90_{}x{}x{}_F32{t}{t}_SS".format(*tile.instruction, t=dtype.upper())
+    return f"{wgmma}<cute::GMMA::Major::K, cute::GMMA::Major::{'MN' if tile.purpose is Pass.DOWN else 'K'}>"
+
+
 class _InstanceEmitter(EmitGemmUniversal3xInstance):  # type: ignore[misc]
     """Instantiates one of our dual GEMMs where the base class would instantiate GemmUniversal."""
 
-    def __init__(self, tile: Tile, launcher: str) -> None:
+    def __init__(self, tile: Tile, dtype: str, use: str) -> None:
         super().__init__()
         self.epilogue_functor = _GatesFunctor()
-        warps = "cute::Shape<cute::_{}, cute::_{}>, ".format(*tile.warps) if tile.schedule.arch == 80 else ""
         purpose = "" if tile.schedule is Schedule.DECODE else f", {tile.purpose.enumerator}"
+        struct = f"${{operation_name}}_{tile.purpose.name.lower()}"
         self.gemm_template = f"""
-struct ${{operation_name}}_{tile.purpose.name.lower()} : sm{tile.schedule.arch}::{tile.schedule.template}<
+struct {struct} : sm{tile.schedule.arch}::{tile.schedule.template}<
     ${{element_a}},
     cute::Shape<cute::Int<${{tile_shape_m}}>, cute::Int<${{tile_shape_n}}>, cute::Int<${{tile_shape_k}}>>,
     ${{stages}},
-    {warps}${{epilogue_functor}}{purpose}> {{}};
+    {_how_it_multiplies(tile, dtype)},
+    ${{epilogue_functor}}{purpose}> {{}};
 
-void {launcher}(const Problem& problem, const Plan& plan, Stream stream) {{
-  launch_op<${{operation_name}}_{tile.purpose.name.lower()}>(problem, plan, stream);
-}}
+{use.replace("$struct", struct)}
 """
 
 
-def emit_instance(tile: Tile, dtype: str, launcher: str) -> str:
-    """The C++ for `tile` in `dtype`, with a function named `launcher` that launches it."""
+def emit_instance(tile: Tile, dtype: str, use: str) -> str:
+    """The C++ struct for `tile` in `dtype`, and then `use`, in which $struct stands for its name."""
     element, accumulator = library.DataType[dtype], library.DataType.f32
     arch = tile.schedule.arch
-    instruction = {
-        Schedule.MULTISTAGE: [16, 8, 16],
-        Schedule.DECODE: [64, tile.m, 16],
-    }.get(tile.schedule, [64, tile.n if tile.purpose is Pass.DOWN else 2 * tile.n, 16])
     description = library.TileDescription(
         [tile.m, tile.n, tile.k],
         tile.stages,
         [*tile.warps, 1],
-        library.MathInstruction(instruction, element, element, accumulator, library.OpcodeClass.TensorOp),
+        library.MathInstruction(
+            [*tile.instruction], element, element, accumulator, library.OpcodeClass.TensorOp
+        ),
         min_compute=arch,
         max_compute=90 if arch == 90 else 1024,
         cluster_shape=[0, 0, 1],  # Chosen at launch.
     )
-    emitter = _InstanceEmitter(tile, launcher)
+    emitter = _InstanceEmitter(tile, dtype, use)
     operation = GemmOperation(
         library.GemmKind.Universal3x,
         arch,

@@ -3,6 +3,8 @@
 Slopes are carried forwards, so one that has saturated to zero meets a large gate before that can overflow.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,7 +18,6 @@ class SlopeOps(Ops, Protocol):
         """1 above zero, and otherwise 0."""
 
     def normal_pdf(self, x: Value) -> Value: ...
-    def at_most(self, x: Value, limit: Value) -> Value: ...
 
 
 def _is_number(value: Value, number: int) -> bool:
@@ -95,4 +96,82 @@ class DualOps:
 
     def saturated(self, x: Dual, limit: Value) -> Dual:
         limit = Dual.of(limit).value
-        return Dual(self.ops.at_most(x.value, limit), _scaled(x.slope, self.ops.step(limit - x.value)))
+        return Dual(self.ops.minimum(x.value, limit), _scaled(x.slope, self.ops.step(limit - x.value)))
+
+    def _steeply_scaled(self, slope: Value, factor: Value) -> Value:
+        """For a factor that may be infinite where the slope is zero, as in sqrt(relu(x))."""
+        if isinstance(slope, int | float):
+            return _scaled(slope, factor)
+        return self.ops.where(self.ops.equal(slope, 0.0), 0.0, slope * factor)
+
+    def _chosen(self, condition: Value, a: Value, b: Value) -> Value:
+        return 0 if _is_number(a, 0) and _is_number(b, 0) else self.ops.where(condition, a, b)
+
+    def logistic(self, x: Dual) -> Dual:
+        y = self.ops.logistic(x.value)
+        return Dual(y, _scaled(x.slope, y - y * y))
+
+    def constant(self, like: Dual, number: Value) -> Dual:
+        return Dual(self.ops.constant(like.value, number))
+
+    def abs(self, x: Dual) -> Dual:
+        sign = self.ops.step(x.value) - self.ops.step(-1.0 * x.value)
+        return Dual(self.ops.abs(x.value), _scaled(x.slope, sign))
+
+    def divide(self, a: Value, b: Value) -> Dual:
+        a, b = Dual.of(a), Dual.of(b)
+        quotient = self.ops.divide(a.value, b.value)
+        rise = _sum(a.slope, self._steeply_scaled(b.slope, -1.0 * quotient))
+        return Dual(quotient, self._steeply_scaled(rise, self.ops.divide(1.0, b.value)))
+
+    def sqrt(self, x: Dual) -> Dual:
+        y = self.ops.sqrt(x.value)
+        return Dual(y, self._steeply_scaled(x.slope, self.ops.divide(0.5, y)))
+
+    def exp(self, x: Dual) -> Dual:
+        y = self.ops.exp(x.value)
+        return Dual(y, self._steeply_scaled(x.slope, y))
+
+    def log(self, x: Dual) -> Dual:
+        return Dual(self.ops.log(x.value), self._steeply_scaled(x.slope, self.ops.divide(1.0, x.value)))
+
+    def log1p(self, x: Dual) -> Dual:
+        return Dual(self.ops.log1p(x.value), _scaled(x.slope, self.ops.divide(1.0, 1.0 + x.value)))
+
+    def erf(self, x: Dual) -> Dual:
+        density = self.ops.normal_pdf(math.sqrt(2) * x.value)
+        return Dual(self.ops.erf(x.value), _scaled(x.slope, math.sqrt(8) * density))
+
+    def _of_the_lesser(self, a: Value, b: Value, if_a: Value, if_b: Value) -> Value:
+        """At a tie, the mean."""
+        tied = self._chosen(self.ops.equal(a, b), _scaled(_sum(if_a, if_b), 0.5), if_b)
+        return self._chosen(self.ops.less(a, b), if_a, tied)
+
+    def minimum(self, a: Value, b: Value) -> Dual:
+        a, b = Dual.of(a), Dual.of(b)
+        return Dual(
+            self.ops.minimum(a.value, b.value), self._of_the_lesser(a.value, b.value, a.slope, b.slope)
+        )
+
+    def maximum(self, a: Value, b: Value) -> Dual:
+        a, b = Dual.of(a), Dual.of(b)
+        return Dual(
+            self.ops.maximum(a.value, b.value), self._of_the_lesser(a.value, b.value, b.slope, a.slope)
+        )
+
+    def less(self, a: Value, b: Value) -> Dual:
+        return _flat(self.ops.less, a, b)
+
+    def less_equal(self, a: Value, b: Value) -> Dual:
+        return _flat(self.ops.less_equal, a, b)
+
+    def equal(self, a: Value, b: Value) -> Dual:
+        return _flat(self.ops.equal, a, b)
+
+    def where(self, condition: Dual, a: Value, b: Value) -> Dual:
+        a, b, mask = Dual.of(a), Dual.of(b), condition.value
+        return Dual(self.ops.where(mask, a.value, b.value), self._chosen(mask, a.slope, b.slope))
+
+
+def _flat(function: Callable[[Value, Value], Value], a: Value, b: Value) -> Dual:
+    return Dual(function(Dual.of(a).value, Dual.of(b).value))

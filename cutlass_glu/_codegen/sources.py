@@ -1,11 +1,12 @@
 """Assembles the generated files."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from .activations import Activation
 from .cutlass_api import DTYPES, emit_instance
-from .tiles import Cluster, Pass, Tile
+from .tiles import TILES, Cluster, Pass, Tile
 from .visitors import emit_gates
 
 
@@ -14,12 +15,36 @@ def _file(includes: Iterable[str], body: str) -> str:
     return f"// Generated; do not edit.\n{lines}\nnamespace cutlass_glu::detail {{\n\n{body}\n}}\n"
 
 
+def _includes(*tiles: Tile) -> list[str]:
+    """For tiles of one schedule."""
+    schedule = tiles[0].schedule
+    includes = [
+        f"kernels/sm{schedule.arch}/{schedule.header}.cuh",
+        "cutlass/gemm/collective/collective_builder_decl.hpp",
+    ]
+    # CUTLASS's own switch for other widths of wgmma also brings the sparse ones, and doubles compile time.
+    if any(tile.instruction[1] not in (8, 16, 32, 64, 96, 128, 192, 256) for tile in tiles):
+        includes += ["cute/arch/mma_sm90_gmma_ext.hpp", "cute/atom/mma_traits_sm90_gmma_ext.hpp"]
+    return includes
+
+
 def _launcher(tile: Tile, dtype: str) -> str:
     return f"launch_{tile.name}_{dtype}"
 
 
+def _launched_instance(tile: Tile, dtype: str) -> str:
+    signature = f"void {_launcher(tile, dtype)}(const Problem& problem, const Plan& plan, Stream stream)"
+    return emit_instance(tile, dtype, f"{signature} {{\n  launch_op<$struct>(problem, plan, stream);\n}}")
+
+
+def _string_literal(text: str) -> str:
+    """Whatever a user calls a gate stays text."""
+    escaped = re.sub(rb"\W", lambda match: b"\\%03o" % match[0][0], text.encode())
+    return f'"{escaped.decode()}"'
+
+
 def _gate_row(activation: Activation) -> str:
-    spellings = ", ".join(f'"{spelling}"' for spelling in (activation.name, *activation.aliases))
+    spellings = ", ".join(map(_string_literal, (activation.name, *activation.aliases)))
     return f"      {{std::vector<const char*>{{{spellings}}}}},\n"
 
 
@@ -76,13 +101,38 @@ def generate(
         use = "forward" if tile.purpose is Pass.FORWARD else "training"
         groups[tile.schedule.arch, tile.schedule.header, use].append(tile)
     for (arch, header, use), members in groups.items():
-        includes = [
-            f"kernels/sm{arch}/{header}.cuh",
-            "cutlass/gemm/collective/collective_builder_decl.hpp",
-            "gates.cuh",
-            "kernels/launch.cuh",
-        ]
+        includes = [*_includes(*members), "gates.cuh", "kernels/launch.cuh"]
         for dtype in DTYPES:
-            instances = "".join(emit_instance(tile, dtype, _launcher(tile, dtype)) for tile in members)
+            instances = "".join(_launched_instance(tile, dtype) for tile in members)
             files[f"sm{arch}_{header}_{use}_{dtype}.cu"] = _file(includes, instances)
     return files
+
+
+_ELEMENTS = {"f16": "cutlass::half_t", "bf16": "cutlass::bfloat16_t", "f32": "float", "f64": "double"}
+# By the names that the library asks for: the header, the parameters, and the kernel.
+_ELEMENTWISE = {
+    "gate": ("gate_pass", "GatePass", "gate_kernel<{}, {}, false>"),
+    "gate_vectorised": ("gate_pass", "GatePass", "gate_kernel<{}, {}, true>"),
+    "gate_backward": ("gate_backward", "GateBackward", "gate_backward_kernel<{}, {}>"),
+}
+
+
+def single_kernel(
+    activation: Activation, name: str, dtype: str, params_bytes: int, shared_bytes: int
+) -> tuple[str, str]:
+    """A source for NVRTC, and the kernel in it to instantiate. The sizes are the library's."""
+    body, here = emit_gates([activation]), "cutlass_glu::detail::"
+    if name in _ELEMENTWISE:
+        header, params, template = _ELEMENTWISE[name]
+        includes, kernel = [f"kernels/{header}.cuh"], template.format(_ELEMENTS[dtype], f"{here}Gates")
+    else:
+        (tile,) = (tile for tile in TILES if tile.name == name)
+        includes, params, kernel = (
+            [*_includes(tile), "kernels/entry.cuh"],
+            "Op::Params",
+            f"dual_gemm_kernel<{here}Op>",
+        )
+        body += emit_instance(tile, dtype, "using Op = $struct;")
+        body += f"static_assert(sizeof(Op::SharedStorage) == {shared_bytes:d});\n"
+    body += f"static_assert(sizeof({params}) == {params_bytes:d});\n"
+    return _file(["kernels/nvrtc_prelude.cuh", *includes], body), here + kernel

@@ -53,6 +53,13 @@ class Tile:
     purpose: Pass = Pass.FORWARD
 
     @property
+    def instruction(self) -> tuple[int, int, int]:
+        """The shape of one mma.sync or wgmma."""
+        if self.schedule is Schedule.PINGPONG:
+            return 64, self.n if self.purpose is Pass.DOWN else 2 * self.n, 16
+        return (64, self.m, 16) if self.schedule is Schedule.DECODE else (16, 8, 16)
+
+    @property
     def name(self) -> str:
         purpose = "" if self.purpose is Pass.FORWARD else f"_{self.purpose.name.lower()}"
         return f"sm{self.schedule.arch}_{self.schedule.label}{purpose}_{self.m}x{self.n}x{self.k}"

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import cast
 
-from .activations import Activation, Ops, Value
+from .activations import Activation, BuiltIn, Ops, Value
 from .cutlass_api import Node, parse_epilogue
 from .derivatives import Dual, DualOps, SlopeOps
 from .expressions import Expression, FunctionBody
@@ -56,20 +56,29 @@ class _Lowering(ast.NodeTransformer):
     visit_Constant = generic_visit  # noqa: N815 (NodeVisitor has its own, which would bypass the check)
 
 
-def _epilogue(activation: Activation) -> ast.FunctionDef:
-    """The whole epilogue, with the activation's body between the biases and the product."""
+def _parsed_body(activation: BuiltIn) -> list[ast.stmt]:
+    """The activation's own statements, between the gate's bias and the product."""
     definition = ast.parse(textwrap.dedent(inspect.getsource(activation.definition))).body[0]
     assert isinstance(definition, ast.FunctionDef)
     body = definition.body[1:] if ast.get_docstring(definition) else definition.body
     gate = definition.args.args[0].arg
-    epilogue = ast.parse(
-        f"def epilogue({', '.join(_INPUTS)}):\n"
-        f"    user_{gate} = accum + b\n"
-        "    D = activated * (accum_v + c)\n"
-        "    return D"
-    ).body[0]
+    first, last = ast.parse(f"user_{gate} = accum + b\nD = activated * (accum_v + c)").body
+    return [first, *map(_Lowering(activation.name, gate).visit, body), last]
+
+
+def _recorded_body(activation: Activation) -> list[ast.stmt]:
+    """A user's gate may have no source, so its statements are those that running it records."""
+    body = FunctionBody()
+    accum, accum_v, b, c = (Expression(name, body) for name in _INPUTS)
+    return body.as_python("D", activation.product(accum + b, accum_v + c, cast(Ops, body)))
+
+
+def _epilogue(activation: Activation) -> ast.FunctionDef:
+    epilogue = ast.parse(f"def epilogue({', '.join(_INPUTS)}): return D").body[0]
     assert isinstance(epilogue, ast.FunctionDef)
-    epilogue.body[1:1] = map(_Lowering(activation.name, gate).visit, body)
+    epilogue.body[:0] = (
+        _parsed_body(activation) if isinstance(activation, BuiltIn) else _recorded_body(activation)
+    )
     return epilogue
 
 
@@ -127,7 +136,10 @@ def emit_visitor(activation: Activation, struct: str) -> str:
 
 def emit_gates(activations: Sequence[Activation]) -> str:
     """Every visitor, and `Gates::select`, which picks one at run time, outside the element loops."""
-    structs = [f"Gate_{activation.name}" for activation in activations]
+    structs = [
+        f"Gate_{activation.name if isinstance(activation, BuiltIn) else index}"  # Never a user's text.
+        for index, activation in enumerate(activations)
+    ]
     visitors = "\n".join(map(emit_visitor, activations, structs))
     labels = [*(f"case {index}" for index in range(len(structs) - 1)), "default"]
     cases = "".join(

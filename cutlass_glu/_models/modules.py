@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments import LAYOUTS, find_activation
+from .._arguments import LAYOUTS, find_activation, name_of
+from .._gates.definition import Gate
 from .._layouts import halves
 from .._plain import apply_gate
 from .fusion import run_fused, run_tail
@@ -19,7 +20,7 @@ class _Gated(nn.Module):
         in_features: int,
         width: int,
         bias: bool,
-        activation: str,
+        activation: str | Gate,
         layout: str | None,
         recompute: bool,
         **factory: Any,
@@ -28,7 +29,8 @@ class _Gated(nn.Module):
         if layout is not None and layout not in LAYOUTS:
             raise ValueError(f"layout is {layout!r}; expected None or one of {', '.join(LAYOUTS)}")
         self.in_features, self._width = in_features, width
-        self.activation, self.layout, self.recompute = find_activation(activation).name, layout, recompute
+        self.activation = activation if isinstance(activation, Gate) else find_activation(activation).name
+        self.layout, self.recompute = layout, recompute
         if layout is None:
             self.gate_proj = nn.Linear(in_features, width, bias, **factory)
             self.up_proj = nn.Linear(in_features, width, bias, **factory)
@@ -37,15 +39,14 @@ class _Gated(nn.Module):
 
     def _run(self, x: Tensor, tail: list[nn.Module]) -> Tensor:
         projections = [self.gate_proj, self.up_proj] if self.layout is None else [self.gate_up_proj]
-        out = run_fused(x, projections, Form(self.activation, self.layout, 0), tail, self.recompute)
+        out = run_fused(x, projections, Form(name_of(self.activation), self.layout, 0), tail, self.recompute)
         if out is not None:
             return out
         branches = [projection(x) for projection in projections]
         if self.layout is not None:
-            if branches[0].shape[-1] != 2 * self._width and self.layout != "interleaved":
-                raise RuntimeError(
-                    f"gate_up_proj gave {branches[0].shape[-1]} of {2 * self._width} columns: {MISPAIRED}"
-                )
+            columns = branches[0].shape[-1]
+            if columns != 2 * self._width and (self.layout != "interleaved" or columns % 2 != 0):
+                raise RuntimeError(f"gate_up_proj gave {columns} of {2 * self._width} columns: {MISPAIRED}")
             branches = [*halves(branches[0], self.layout, branches[0].dim() - 1)]
         return run_tail(apply_gate(find_activation(self.activation), *branches), tail)
 
@@ -62,7 +63,7 @@ class GLU(_Gated):
         out_features: int,
         bias: bool = True,
         *,
-        activation: str = "silu",
+        activation: str | Gate = "silu",
         layout: str | None = None,
         recompute: bool = False,
         device: torch.device | str | int | None = None,
@@ -86,7 +87,7 @@ class GatedMLP(_Gated):
         hidden_features: int,
         bias: bool = False,
         *,
-        activation: str = "silu",
+        activation: str | Gate = "silu",
         layout: str | None = None,
         recompute: bool = False,
         device: torch.device | str | int | None = None,

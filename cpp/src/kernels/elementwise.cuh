@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "gate_pass.h"
-#include "kernels/math.cuh"
+#include "kernels/fast_math.cuh"
 
 namespace cutlass_glu::detail {
 

@@ -8,7 +8,7 @@
 
 #include <cute/config.hpp>
 
-#include "kernels/math.cuh"
+#include "kernels/fast_math.cuh"
 #include "problem.h"
 
 namespace cutlass_glu::detail {

@@ -5,17 +5,11 @@
 
 #include "cuda_check.h"
 #include "device.h"
+#include "kernels/entry.cuh"
+#include "loaded_kernels.h"
 #include "planner.h"
 
 namespace cutlass_glu::detail {
-
-// Op provides Params, SharedStorage, kThreads, kBlocksPerSm, kStartsEarly, make_params() and run().
-template <class Op>
-__global__ void __launch_bounds__(Op::kThreads, Op::kBlocksPerSm)
-    dual_gemm_kernel(const __grid_constant__ typename Op::Params params) {
-  extern __shared__ __align__(1024) char shared[];
-  Op::run(params, *reinterpret_cast<typename Op::SharedStorage*>(shared));
-}
 
 template <class Op>
 void launch_op(const Problem& problem, const Plan& plan, Stream stream) {
@@ -46,11 +40,13 @@ void launch_op(const Problem& problem, const Plan& plan, Stream stream) {
     cluster.val.clusterDim = {size, 1, 1};
   }
   const auto params = Op::make_params(problem, plan);
-  cudaError_t result = cudaLaunchKernelEx(&config, dual_gemm_kernel<Op>, params);
+  const auto kernel = kernel_for(dual_gemm_kernel<Op>, problem.output.gate, plan.kernel->name,
+                                 scalar_of(problem.dtype), kSharedBytes);
+  cudaError_t result = cudaLaunchKernelEx(&config, kernel, params);
   if (result == cudaErrorInvalidValue) {
     // A new context, as after cudaDeviceReset(), has forgotten the opt-in.
     opt_in();
-    result = cudaLaunchKernelEx(&config, dual_gemm_kernel<Op>, params);
+    result = cudaLaunchKernelEx(&config, kernel, params);
   }
   check_cuda(result, plan.kernel->name);
 }

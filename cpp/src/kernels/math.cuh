@@ -1,5 +1,4 @@
-// The functions that gates and their derivatives call (`SlopeOps` in _codegen/derivatives.py), in two
-// precisions.
+// The functions that gates and their derivatives call (`SlopeOps` in _codegen/derivatives.py), exactly.
 #pragma once
 
 #include <cutlass/cutlass.h>
@@ -27,35 +26,23 @@ struct ExactMath {
   CUTLASS_DEVICE static T saturated(T x, T) { return x; }
   CUTLASS_DEVICE static T step(T x) { return x > T(0) ? T(1) : T(0); }
   CUTLASS_DEVICE static T normal_pdf(T x) { return T(0.3989422804014327) * ::exp(T(-0.5) * x * x); }
-  CUTLASS_DEVICE static T at_most(T x, T limit) { return cutlass::minimum<T, true>{}(x, limit); }
-};
-
-// For 16-bit outputs: one special-function instruction each.
-struct FastMath : ExactMath<float> {
-  CUTLASS_DEVICE static float tanh(float x) {
-    float result;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
-    return result;
-  }
-
-  CUTLASS_DEVICE static float sigmoid(float x) { return fmaf(0.5f, tanh(0.5f * x), 0.5f); }
-
-  // (1 + tanh(x p(x^2))) / 2, with p a minimax fit that keeps x * cdf(x) within 3.1e-6. p is positive
-  // everywhere, so tanh saturates to the right side with no clamp, even where x^2 overflows.
-  CUTLASS_DEVICE static float normal_cdf(float x) {
-    const float square = x * x;
-    float p = fmaf(1.12890314e-6f, square, -3.08191920e-5f);
-    p = fmaf(p, square, -1.23032369e-4f);
-    p = fmaf(p, square, 3.64636742e-2f);
-    p = fmaf(p, square, 7.97832370e-1f);
-    return fmaf(0.5f, tanh(x * p), 0.5f);
-  }
-
-  CUTLASS_DEVICE static float normal_pdf(float x) {
-    float result;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(fmaf(x * x, -0.72134752f, -1.32574806f)));
-    return result;
-  }
+  CUTLASS_DEVICE static T minimum(T a, T b) { return cutlass::minimum<T, true>{}(a, b); }
+  CUTLASS_DEVICE static T maximum(T a, T b) { return cutlass::maximum<T, true>{}(a, b); }
+  CUTLASS_DEVICE static T infinity() { return cutlass::platform::numeric_limits<float>::infinity(); }
+  CUTLASS_DEVICE static T constant(T, T number) { return number; }
+  CUTLASS_DEVICE static T abs(T x) { return ::fabs(x); }
+  CUTLASS_DEVICE static T divide(T a, T b) { return a / b; }
+  CUTLASS_DEVICE static T sqrt(T x) { return ::sqrt(x); }
+  CUTLASS_DEVICE static T exp(T x) { return ::exp(x); }
+  CUTLASS_DEVICE static T log(T x) { return ::log(x); }
+  CUTLASS_DEVICE static T log1p(T x) { return ::log1p(x); }
+  CUTLASS_DEVICE static T erf(T x) { return ::erf(x); }
+  CUTLASS_DEVICE static T logistic(T x) { return sigmoid(x); }
+  // Conditions are 1 or 0. The compiler turns them back into predicates.
+  CUTLASS_DEVICE static T less(T a, T b) { return a < b ? T(1) : T(0); }
+  CUTLASS_DEVICE static T less_equal(T a, T b) { return a <= b ? T(1) : T(0); }
+  CUTLASS_DEVICE static T equal(T a, T b) { return a == b ? T(1) : T(0); }
+  CUTLASS_DEVICE static T where(T condition, T a, T b) { return condition != T(0) ? a : b; }
 };
 
 }  // namespace cutlass_glu::detail

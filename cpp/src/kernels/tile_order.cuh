@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "planner.h"
+#include "plan.h"
 
 namespace cutlass_glu::detail {
 

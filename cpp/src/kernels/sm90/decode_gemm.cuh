@@ -13,7 +13,7 @@
 
 namespace cutlass_glu::detail::sm90 {
 
-template <class Element, class TileShape, class StageCount, class Gates>
+template <class Element, class TileShape, class StageCount, class Instruction, class Gates>
 struct DecodeGemm {
   static constexpr int kTokens = cute::size<0>(TileShape{});
   static constexpr int kTileN = cute::size<1>(TileShape{});
@@ -27,7 +27,7 @@ struct DecodeGemm {
   static constexpr bool kStartsEarly = true;
 
   using Stages = Pipeline<Element, kTokens, kTileN, kStages>;
-  using Product = Mainloop<Element, 2 * kTileN, kTokens>;
+  using Product = Mainloop<Instruction, 2 * kTileN, kTokens>;
 
   // In the last step each thread finishes four neighbouring columns of some tokens.
   static constexpr int kQuads = kTileN / 4;

@@ -15,7 +15,7 @@
 
 namespace cutlass_glu::detail::sm90 {
 
-template <class Element, class TileShape, class StageCount, class Gates, Pass kPass>
+template <class Element, class TileShape, class StageCount, class Instruction, class Gates, Pass kPass>
 struct PersistentGemm {
   static constexpr int kTileM = cute::size<0>(TileShape{});
   static constexpr int kTileN = cute::size<1>(TileShape{});
@@ -29,7 +29,7 @@ struct PersistentGemm {
 
   static constexpr bool kWeightByK = kPass == Pass::kDown;
   using Stages = Pipeline<Element, kTileM, kTileN, kStages, kWeightByK>;
-  using Product = Mainloop<Element, kTileM, weight_count(kPass) * kTileN, kWeightByK>;
+  using Product = Mainloop<Instruction, kTileM, weight_count(kPass) * kTileN>;
 
   static constexpr int kConsumerWarps = 8;
   static constexpr int kRoom = (kSharedLimit - sizeof(Stages) - 1024) / kConsumerWarps;  // Less the barriers.

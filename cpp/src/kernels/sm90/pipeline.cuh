@@ -65,12 +65,10 @@ struct Pipeline {
 };
 
 // One warpgroup's product of a kRows tile of `a` with a kColumns tile of `b`, over the stages of a pipeline.
-template <class Element, int kRows, int kColumns, bool kWeightByK = false>
+template <class Instruction, int kRows, int kColumns>
 struct Mainloop {
-  using Mma = decltype(cute::make_tiled_mma(
-      cute::GMMA::ss_op_selector<
-          Element, Element, float, cute::Shape<cute::Int<kRows>, cute::Int<kColumns>, cute::Int<kTileK>>,
-          cute::GMMA::Major::K, kWeightByK ? cute::GMMA::Major::MN : cute::GMMA::Major::K>()));
+  using Mma = decltype(cute::make_tiled_mma(Instruction{}));
+  static_assert(cute::size<1>(typename Mma::AtomShape_MNK{}) == kColumns);
 
   CUTLASS_DEVICE static auto make_accumulators() {
     return cute::partition_fragment_C(Mma{}, cute::Shape<cute::Int<kRows>, cute::Int<kColumns>>{});

@@ -1,9 +1,15 @@
 // Describes matrices to TMA, which loads zeros for what lies outside one, and stores nothing there.
 #pragma once
 
+#ifdef __CUDACC_RTC__
+#include <cute/arch/copy_sm90_desc.hpp>
+// NVRTC cannot read cuda.h. The alignment differs between toolkits, and must be the library's.
+struct alignas(CUTLASS_GLU_TENSOR_MAP_ALIGNMENT) CUtensorMap : cute::TmaDescriptor {};
+#else
 #include <cuda.h>
+#endif
 
-#include "planner.h"
+#include "plan.h"
 
 namespace cutlass_glu::detail::sm90 {
 

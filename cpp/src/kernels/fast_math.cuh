@@ -1,0 +1,64 @@
+#pragma once
+
+#include "kernels/math.cuh"
+
+namespace cutlass_glu::detail {
+
+// For 16-bit outputs: one or two special-function instructions each, and no branch.
+struct FastMath : ExactMath<float> {
+  CUTLASS_DEVICE static float tanh(float x) {
+    float result;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+  }
+
+  CUTLASS_DEVICE static float sigmoid(float x) { return fmaf(0.5f, tanh(0.5f * x), 0.5f); }
+
+  // (1 + tanh(x p(x^2))) / 2, with p a minimax fit that keeps x * cdf(x) within 3.1e-6. p is positive
+  // everywhere, so tanh saturates to the right side with no clamp, even where x^2 overflows.
+  CUTLASS_DEVICE static float normal_cdf(float x) {
+    const float square = x * x;
+    float p = fmaf(1.12890314e-6f, square, -3.08191920e-5f);
+    p = fmaf(p, square, -1.23032369e-4f);
+    p = fmaf(p, square, 3.64636742e-2f);
+    p = fmaf(p, square, 7.97832370e-1f);
+    return fmaf(0.5f, tanh(x * p), 0.5f);
+  }
+
+  CUTLASS_DEVICE static float normal_pdf(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(fmaf(x * x, -0.72134752f, -1.32574806f)));
+    return result;
+  }
+
+  // A user's gate may take the logarithm or the reciprocal of anything. So the rest keep their relative
+  // accuracy where the result is tiny, as sigmoid does not.
+  CUTLASS_DEVICE static float logistic(float x) {
+    float result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * -1.44269504f));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + result));
+    return result;
+  }
+
+  CUTLASS_DEVICE static float divide(float a, float b) {
+    float result;
+    asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+    return result;
+  }
+
+  CUTLASS_DEVICE static float sqrt(float x) {
+    float result;
+    asm("sqrt.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+  }
+
+  CUTLASS_DEVICE static float exp(float x) { return __expf(x); }
+  CUTLASS_DEVICE static float log(float x) { return __logf(x); }
+
+  CUTLASS_DEVICE static float log1p(float x) {
+    const float series = x * fmaf(x, fmaf(x, 1.0f / 3, -0.5f), 1.0f), direct = log(1.0f + x);
+    return fabsf(x) < 0x1p-5f ? series : direct;
+  }
+};
+
+}  // namespace cutlass_glu::detail

@@ -1,0 +1,47 @@
+// A kernel, and how it is laid over a problem.
+#pragma once
+
+#include "problem.h"
+
+namespace cutlass_glu::detail {
+
+struct Plan;
+
+enum class Schedule {
+  kPingpong,    // Hopper: two consumer warpgroups take alternate tiles.
+  kDecode,      // Hopper: few tokens, with K split across a cluster.
+  kMultistage,  // Ampere and later.
+};
+
+// Thread blocks of a cluster along each dimension of the problem.
+struct Cluster {
+  int m, n, k;
+  int size() const { return m * n * k; }
+};
+
+using Launcher = void (*)(const Problem&, const Plan&, Stream);
+
+// A row of the tile table, with one of its clusters. Tiles are measured in y: tile_n columns take tile_n
+// rows of each weight.
+struct Kernel {
+  const char* name;
+  Pass pass;
+  Schedule schedule;
+  int tile_m, tile_n, tile_k, stages;
+  Cluster cluster;
+  int min_capability, max_capability;
+  Launcher launchers[2];  // By DataType.
+};
+
+struct Plan {
+  const Kernel* kernel;
+  // How much of the kernel's tile is used. Less than all of it spreads the loads evenly over the SMs.
+  int tile_m, tile_n;
+  int tile_rows = 0, tile_columns = 0;  // How many clusters' tiles cover y.
+  int blocks = 0;                       // Thread blocks to launch.
+  int group_m = 1;  // Rows of clusters that sweep the weights together, while their part of x stays in L2.
+  bool streams_weights = false;  // Whether a weight, once read, is not needed again.
+  double microseconds = 0;
+};
+
+}  // namespace cutlass_glu::detail

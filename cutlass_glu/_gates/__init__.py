@@ -1,0 +1,1 @@
+"""Users' own gates: from a Python function to a `Program`."""

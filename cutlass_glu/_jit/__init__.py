@@ -1,0 +1,1 @@
+"""Compiles the kernels of users' gates at first use, and caches them."""
