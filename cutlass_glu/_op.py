@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch.nested._internal.nested_tensor import NestedTensor
 from torch.utils.checkpoint import checkpoint
 
 from . import _containers, _forward, _plain
-from ._arguments import Call, LayerArguments, Tensors, autocast_dtype, check
+from ._arguments import AUTOCAST_DEVICES, Call, LayerArguments, Tensors, autocast_dtype, check
 from ._autograd import Layer, Request
 from ._backend import current_backend
 from ._differentiation import SUBCLASS, needs_gradients, why_plain
@@ -155,7 +156,7 @@ def _register(
     _registrations.impl(op, run, "CompositeExplicitAutograd")
     _registrations.impl(op, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(op, fake, lib=_registrations)
-    for device_type in ("cpu", "cuda", "mps", "xpu"):
+    for device_type in AUTOCAST_DEVICES:
         key = f"Autocast{device_type.upper()}"
         _registrations.impl(op, _autocast(op, device_type, getattr(DispatchKey, key)), key)
 
@@ -163,3 +164,14 @@ def _register(
 _register(forward, _run_forward, _fake_forward, _forward_autograd)
 _register(layer, _run_layer, _fake_layer, _layer_autograd)
 _registrations.impl("_saving_forward", _saving_forward_autograd, "Autograd", with_keyset=True)
+
+
+def _forward_jagged(_class: Any, _op: Any, _types: Any, arguments: tuple[Any, ...], _keywords: Any) -> Tensor:
+    """For inference mode, which skips the autograd kernel."""
+    tensors, activation, layout = _bind(*arguments)
+    if not _containers.is_jagged(tensors.x):
+        check(tensors, activation, layout)  # Names the argument that is.
+    return run_layer(LayerArguments(*tensors, None, None, activation, layout, False, None))
+
+
+torch.library.register_torch_dispatch(forward, NestedTensor, _forward_jagged, lib=_registrations)

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from cutlass_glu import GatedMLP, glu, patch
+from cutlass_glu import GatedMLP, glu, patch, unpatch
 from cutlass_glu._reference import merged_mlp, trainable
 
 DEVICE = sys.argv[1]
@@ -106,6 +106,11 @@ def check_models(mesh):
             fully_shard(module, mesh=mesh)
         return model
 
+    def sharded_then_patched(model):
+        unpatch(model)
+        assert patch(sharded(model)).patched == ["0", "1"]
+        return model
+
     def tensor_parallel(model, gathers=False):
         columns = {"output_layouts": Replicate()} if gathers else {}
         for block in model:
@@ -118,6 +123,7 @@ def check_models(mesh):
     for build in (Split, Merged, ours[0]):
         check_model(build, nn.parallel.DistributedDataParallel, shares_batch=True)
         check_model(build, sharded, shares_batch=True)
+    check_model(Split, sharded_then_patched, shares_batch=True)
     for build in (Split, *ours):
         check_model(build, tensor_parallel)
     check_model(Merged, lambda model: tensor_parallel(model, gathers=True))

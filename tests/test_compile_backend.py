@@ -51,6 +51,7 @@ def test_every_activation_order_and_layout(activation):
 SPELLINGS = {
     "F.glu": lambda x, w, *_: F.glu(F.linear(x, w)),
     "matmul": lambda x, w, v, b, c, *_: F.silu(x @ w.T + b) * (x @ v.T + c),
+    "addmm": lambda x, w, v, b, c, *_: F.silu(torch.addmm(b, x, w.T)) * torch.addmm(c, x, v.T),
     "by hand": lambda x, w, v, *_: (g := F.linear(x, w)) * torch.sigmoid(g) * F.linear(x, v),
     "in place": lambda x, w, v, *_: F.silu(F.linear(x, w), inplace=True).mul(F.linear(x, v)),
     "checkpointed": lambda x, w, *_: checkpoint(lambda x: F.glu(F.linear(x, w)), x, use_reentrant=False),
@@ -88,6 +89,10 @@ LEFT_ALONE = {
     "broadcast": lambda x, w, v, *_: torch.sigmoid(F.linear(x, w[:1])) * F.linear(x, v),
     "broadcast bias": lambda x, w, v, b, *_: F.silu(F.linear(x, w, b[:1])) * F.linear(x, v),
     "stopped gradient": lambda x, w, v, *_: F.silu(F.linear(x, w).detach()) * F.linear(x, v),
+    "the last tokens": lambda x, w, *_: F.glu(F.linear(x.repeat(20, 1), w)[-170:]),
+    "the last tokens, of so far fewer": lambda x, w, *_: F.glu(F.linear(x, w)[-170:]),
+    "squeeze": lambda x, w, *_: F.glu(F.linear(x[:, None], w).squeeze(1)),
+    "no NaN": lambda x, w, *_: F.glu(F.linear(x, w).nan_to_num()),
     "a write between": writes_between,
     "grad mode": changes_grad_mode,
 }
@@ -116,8 +121,8 @@ def test_by_name_with_inductor_and_dynamic_shapes(monkeypatch):
     monkeypatch.setattr(graphs, "fuse_glus", lambda graph: counts.append(fuse(graph)))
     torch.compiler.reset()
     function = torch.compile(swiglu, backend="cutlass_glu", dynamic=True, fullgraph=True)
-    for m in (17, 64, 300):
-        tensors = mlp(m, 16, 24, dtype=torch.float64)
+    for m, n in ((17, 24), (64, 40), (300, 56)):
+        tensors = mlp(m, 16, n, dtype=torch.float64)
         torch.testing.assert_close(results(function, tensors), results(swiglu, tensors))
     assert counts == [1]
 

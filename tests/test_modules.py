@@ -83,7 +83,8 @@ def test_jagged_tensors_reach_every_entry():
     ):
         assert torch.equal(function(jagged(x)).values(), function(x))
     with torch.inference_mode():
-        assert torch.equal(glu(jagged(x.clone()), w, v).values(), glu(x, w, v))
+        for function in (glu, torch.ops.cutlass_glu.forward):
+            assert torch.equal(function(jagged(x.clone()), w, v).values(), glu(x, w, v))
     with pytest.raises(ValueError, match="ragged in its last size"):
         glu(jagged(x).transpose(1, 2), w, v)
 

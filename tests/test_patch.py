@@ -1,5 +1,6 @@
 import copy
 import pickle
+import types
 
 import pytest
 import torch
@@ -159,13 +160,16 @@ class Block(nn.Module):
         super().__init__()
         self.p, self.q, self.act, self.out = nn.Linear(8, 16), nn.Linear(8, 16), nn.SiLU(), nn.Linear(16, 8)
         self.scale, self.learned, self._body = 1.0, nn.Parameter(torch.ones(16)), body
+        self.seen, self.config = [], types.SimpleNamespace(factor=1.0)
+        self.register_buffer("mask", None)
 
     def forward(self, x):
         return self._body(self, x)
 
 
 def swiglu(block, x):
-    return block.out(block.q(x) * block.act(block.p(x) * block.scale))
+    y = block.q(x) * block.act(block.p(x) * block.scale * block.config.factor * getattr(block, "later", 1))
+    return block.out(y if block.mask is None else y * block.mask)
 
 
 def keeps_its_gate(block, x):
@@ -192,6 +196,13 @@ NOT_QUITE = {
     "another dtype": lambda m, x: (m.act(m.p(x)) * m.q(x)).half(),
     "side effect": keeps_its_gate,
     "tensor hook": watches_a_gradient,
+    "the last tokens": lambda m, x: m.out((m.act(m.p(x)) * m.q(x))[:, -7700:]),
+    "squeeze": lambda m, x: (m.act(m.p(x)) * m.q(x)).squeeze(0),
+    "branch on the length": lambda m, x: swiglu(m, x) * 2 if x.shape[1] == 1 else swiglu(m, x),
+    "branch on the size": lambda m, x: swiglu(m, x) * 2 if x.numel() // 8 > 16384 else swiglu(m, x),
+    "appends": lambda m, x: m.seen.append(1) or swiglu(m, x),
+    "no NaN": lambda m, x: m.out(m.act(m.p(x).nan_to_num()) * m.q(x)),
+    "frozen down": lambda m, x: torch.no_grad()(m.out)(m.act(m.p(x)) * m.q(x)),
 }
 
 
@@ -209,6 +220,7 @@ def test_a_near_miss_is_skipped_with_a_reason(case):
     [
         lambda: Block(swiglu),
         lambda: Block(lambda m, x: m.out((F.gelu(m.q(x).float()) * m.p(x)).to(x.dtype))),
+        lambda: Block(lambda m, x: m.out((m.act(m.p(x)) * m.q(x)).view(*x.shape[:-1], -1))),
         lambda: nn.Sequential(nn.Linear(8, 32), nn.GLU(), nn.Dropout(), nn.Linear(16, 8)).eval(),
     ],
 )
@@ -275,6 +287,10 @@ def test_a_linear_that_changes_after_patching_is_never_bypassed(change, name):
     "change",
     [
         lambda block: setattr(block, "scale", 2.0),
+        lambda block: setattr(block, "scale", torch.rand(16)),
+        lambda block: setattr(block, "later", 2),
+        lambda block: setattr(block, "mask", torch.rand(16)),
+        lambda block: setattr(block.config, "factor", 0.5),
         lambda block: setattr(block, "act", nn.ReLU()),
         lambda block: block.act.register_forward_hook(lambda _, __, out: out + 1),
         lambda block: nn.modules.module.register_module_forward_hook(lambda m, _, out: out + (m is block.p)),
@@ -289,6 +305,74 @@ def test_other_changes_after_patching_are_seen(change):
     finally:
         if handle:
             handle.remove()
+
+
+def test_a_new_layer_or_forward_is_seen(monkeypatch):
+    model, block, x = nn.Sequential(nn.Linear(8, 32), nn.GLU()), Block(swiglu), torch.randn(5, 8)
+    assert patch(nn.ModuleList([model, block])).patched == ["0", "1"]
+    assert model.append(nn.Linear(16, 3))(x).shape == (5, 3)
+    with recorded_layers() as calls:
+        block(x=x)
+        monkeypatch.setattr(Block, "forward", lambda _, x: x)
+        assert block(x) is x
+    assert len(calls) == 1
+
+
+def clamps_float16(block, x):
+    y = block.act(block.p(x)) * block.q(x)
+    return block.out(y.clamp(-0.01, 0.01) if y.dtype == torch.float16 else y)
+
+
+# Each with the dtypes of x, the weights and autocast under which it is more than a GLU.
+BY_DTYPE = {
+    "casts back": (lambda m, x: swiglu(m, x).to(x.dtype), torch.float32, torch.float32, torch.bfloat16),
+    "leaves autocast": (
+        torch.autocast("cpu", enabled=False)(swiglu),
+        torch.float32,
+        torch.float32,
+        torch.bfloat16,
+    ),
+    "clamps": (clamps_float16, torch.float16, torch.float16, None),
+    "casts x": (lambda m, x: swiglu(m, x.to(m.p.weight.dtype)), torch.float32, torch.bfloat16, None),
+}
+
+
+@pytest.mark.parametrize("case", BY_DTYPE)
+def test_what_depends_on_the_dtype_is_kept(case):
+    body, of_x, of_weights, autocast = BY_DTYPE[case]
+    block, x = Block(body).to(of_weights), torch.randn(5, 8, dtype=of_x)
+    assert patch(block).patched == [""]
+    with torch.autocast("cpu", autocast, enabled=autocast is not None):
+        torch.testing.assert_close(block(x), body(block, x), rtol=0, atol=0)
+
+
+@each_family
+def test_every_family_is_fused_under_autocast(family):
+    model, call = FAMILIES[family]()
+    patch(model)
+    with torch.autocast("cpu", torch.bfloat16), recorded_layers() as calls:
+        call(model)
+    assert len(calls) == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_patching_runs_nothing_of_the_model():
+    x, seen = torch.randn(5, 8), []
+    block = Block(lambda m, x: m.inner[0](swiglu(m, x)))
+    block.inner, block.traced, block.lazy = (
+        nn.ModuleList([nn.Tanh()]),
+        torch.jit.trace(nn.Linear(8, 8), x),
+        nn.LazyLinear(8),
+    )
+    block.inner[0].register_forward_pre_hook(lambda *_: seen.append(True))
+    assert (patch(block).patched, seen) == ([], [])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace():
+    block, x = Block(swiglu), torch.randn(5, 8)
+    patch(block)
+    torch.testing.assert_close(torch.jit.trace(block, x)(2 * x), swiglu(block, 2 * x))
 
 
 def test_only_modules_can_be_patched():

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit._trace import is_tracing
 
-from .._arguments import LayerArguments
+from .._arguments import LayerArguments, autocast_target
 from .._backend import overrides
 from .._containers import is_jagged
 from .._differentiation import ORDINARY_TYPES
@@ -21,10 +22,15 @@ def obstacle(projection: nn.Module) -> str | None:
     return lora.why_not_fusable(projection) if lora.is_lora(projection) else why_not_plain(projection)
 
 
+def _may_train() -> bool:
+    """torch.jit.trace checks its trace by making another, with gradients off."""
+    return torch.is_grad_enabled() or is_tracing()
+
+
 def _arguments(x: Tensor, linears: Sequence[Any], form: Form, recompute: bool) -> LayerArguments:
     gate = linears[form.gate]
     v, c = (None, None) if form.layout else (linears[1 - form.gate].weight, linears[1 - form.gate].bias)
-    recompute = recompute and torch.is_grad_enabled()
+    recompute = recompute and _may_train()
     return LayerArguments(
         x,
         gate.weight,
@@ -44,7 +50,7 @@ def _gains_from_down(given: LayerArguments, down: Any) -> bool:
     """In inference the op would only call the same GEMM, unless it can pad it."""
     if why_not_plain(down) or (down.weight.dtype != given.w.dtype) or down.weight.device != given.w.device:
         return False
-    return bool(torch.is_grad_enabled() or down.weight.shape[1] % ALIGNMENT != 0)
+    return bool(_may_train() or down.weight.shape[1] % ALIGNMENT != 0)
 
 
 def run_tail(y: Tensor, tail: Sequence[Any]) -> Tensor:
@@ -76,6 +82,8 @@ def run_fused(
         projection.base_layer if lora.is_lora(projection) else projection for projection in projections
     ]
     given = _arguments(x, linears, form, recompute)
+    if x.dtype != given.w.dtype and autocast_target(x) is None:
+        return None
     if is_adapted and (term := lora.low_rank_term(projections, x, given.w.dtype)):
         low_v = None if form.layout else term[2 - form.gate]
         given = given._replace(low_x=term[0], low_w=term[1 + form.gate], low_v=low_v)

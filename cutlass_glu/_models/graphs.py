@@ -67,6 +67,8 @@ def _as_linear(node: fx.Node) -> _Linear | None:
         linear = _Linear((node,), named["input"], named["weight"], named.get("bias"), False)
     elif node.target in _MATMULS and len(arguments) == 2 and not node.kwargs:
         linear = _Linear((node,), arguments[0], arguments[1], None, True)
+    elif node.target in (torch.addmm, "addmm") and len(arguments) == 3 and not node.kwargs:
+        linear = _Linear((node,), arguments[1], arguments[2], arguments[0], True)
     elif node.target in _SUMS and len(arguments) == 2 and not node.kwargs:
         for product, bias in (arguments, arguments[::-1]):
             inner = _as_linear(product) if _is_dense(product) and product.target not in _SUMS else None
@@ -104,9 +106,27 @@ def _upstream(root: fx.Node) -> tuple[list[_Linear], set[fx.Node]] | None:
     return (sorted(linears.values(), key=lambda linear: linear.nodes[-1]), between) if is_one_layer else None
 
 
+def _present_width(example: Tensor) -> int:
+    """Without a guard, so that a symbolic width stays one."""
+    width: Any = example.shape[-1]
+    return width if isinstance(width, int) else int(width.node.hint)
+
+
+def _has_the_shape_of_y(root: fx.Node, linears: Sequence[_Linear]) -> bool:
+    """This does add guards, which tie the widths to each other."""
+    y, projections = _example(root), [_example(linear.nodes[-1]) for linear in linears]
+    return all(
+        (projection.dtype, projection.device, str(projection.shape[:-1]))
+        == (y.dtype, y.device, str(y.shape[:-1]))
+        and not has_free_unbacked_symbols((projection.shape[-1], y.shape[-1]))
+        and len(projections) * projection.shape[-1] == 2 * y.shape[-1]
+        for projection in projections
+    )
+
+
 def _identify(linears: Sequence[_Linear], between: set[fx.Node]) -> Form | None:
     examples = [_example(linear.nodes[-1]) for linear in linears]
-    widths = [int(example.shape[-1]) for example in examples]
+    widths = [_present_width(example) for example in examples]
     # This guards on their values. One that is computed from data has none yet.
     symbols = {given for node in between for given in node.all_input_nodes if _is_number(given)}
     if any(has_free_unbacked_symbols(_example(given)) for given in symbols):
@@ -131,7 +151,7 @@ def _identify(linears: Sequence[_Linear], between: set[fx.Node]) -> Form | None:
                         if isinstance(target, str)
                         else target(*args, **kwargs)
                     )
-                return None if probe.foreign_op else probe.identify(y)
+                return None if probe.objection else probe.identify(y)
         except Exception:
             return None
 
@@ -177,7 +197,7 @@ def _down_after(root: fx.Node, nodes: set[fx.Node]) -> _Linear | None:
         or not _can_replace(nodes | {*down.nodes})
     ):
         return None
-    return down if _example(down.nodes[-1]).requires_grad or int(y.shape[-1]) % ALIGNMENT != 0 else None
+    return down if _example(down.nodes[-1]).requires_grad or _present_width(y) % ALIGNMENT != 0 else None
 
 
 def _fuse_at(root: fx.Node) -> bool:
@@ -186,8 +206,7 @@ def _fuse_at(root: fx.Node) -> bool:
         return False
     linears, between = found
     nodes = between.union(*(linear.nodes for linear in linears))
-    keeps_dtype = all(_example(linear.nodes[-1]).dtype == _example(root).dtype for linear in linears)
-    form = _identify(linears, between) if keeps_dtype and _can_replace(nodes) else None
+    form = _identify(linears, between) if _can_replace(nodes) and _has_the_shape_of_y(root, linears) else None
     if form is None:
         return False
 

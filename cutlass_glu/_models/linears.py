@@ -8,6 +8,8 @@ from torch.nn.modules import module as _every_module
 from .._arguments import DTYPES
 from .._differentiation import ORDINARY_TYPES
 
+SPECIAL_WEIGHT = "has a quantised or otherwise special weight"
+
 
 def is_hooked(module: nn.Module) -> bool:
     return bool(
@@ -40,7 +42,7 @@ def why_not_plain(linear: Any) -> str | None:
         or type(linear.bias) not in ORDINARY_TYPES
         or weight.dtype not in DTYPES
     ):
-        return "has a quantised or otherwise special weight"
+        return SPECIAL_WEIGHT
     return None
 
 

@@ -1,5 +1,6 @@
 """`patch` gives each gated block a subclass of its own class, whose forward tries the op first."""
 
+import inspect
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache, partial, wraps
@@ -8,11 +9,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from .._arguments import autocast_target
+from .._containers import is_dtensor
 from . import tensor_parallel
 from .fusion import obstacle, run_fused
-from .linears import is_hooked, why_not_plain
+from .linears import SPECIAL_WEIGHT, is_hooked, why_not_plain
 from .modules import GLU, GatedMLP
-from .recognition import NoGluError, Recipe, comparable, recognise
+from .recognition import NoGluError, Recipe, recognise
+from .shadows import setting_at
 
 _RECIPE = "_cutlass_glu_recipe"
 
@@ -39,10 +43,7 @@ def _is_as_traced(block: Any, recipe: Recipe) -> bool:
         child: Any = getattr(block, name, None)
         if not isinstance(child, nn.Module) or type(child) is not kind or is_hooked(child):
             return False
-    return all(
-        comparable(getattr(getattr(block, owner) if owner else block, name, None)) == value
-        for owner, name, value in recipe.settings
-    )
+    return all(setting_at(block, path) == value for path, value in recipe.settings)
 
 
 def _cast_for(linear: nn.Linear, y: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ def _tail(block: Any, recipe: Recipe, x: Tensor) -> list[Any] | None:
             or not hasattr(module, "in_features")
         ):
             continue
-        if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
+        if autocast_target(x):
             break
         if why_not_plain(module):
             return None
@@ -79,24 +80,31 @@ def _try_fused(block: Any, x: Any) -> Tensor | None:
         or not _is_as_traced(block, recipe)
     ):
         return None
+    autocast = autocast_target(x)
+    if x.dtype not in recipe.dtypes or (autocast is not None and autocast not in recipe.autocast_dtypes):
+        return None
     projections, tail = [getattr(block, name) for name in recipe.projections], _tail(block, recipe, x)
     if (
         recipe.form.layout
         and not torch.compiler.is_compiling()
-        and tensor_parallel.would_mispair(projections[0], recipe.form.layout)
+        and tensor_parallel.would_mispair(projections[0], recipe.form.layout, x.dim())
     ):
         raise RuntimeError(f"in this {type(block).__name__}, {tensor_parallel.MISPAIRED}")
     return None if tail is None else run_fused(x, projections, recipe.form, tail)
 
 
 def _new_patched(original: Any) -> nn.Module:
-    return object.__new__(_patched_class(original))
+    return object.__new__(_patched_class(original, original.forward))
 
 
 @cache
-def _patched_class(original: Any) -> type[nn.Module]:
+def _patched_class(original: Any, traced_forward: Any) -> type[nn.Module]:
+    keyword = [*inspect.signature(traced_forward).parameters, None][1]
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        out = _try_fused(self, args[0]) if len(args) == 1 and not kwargs else None
+        out = None
+        if len(args) + len(kwargs) == 1 and original.forward is traced_forward:
+            out = _try_fused(self, args[0] if args else kwargs.get(keyword or ""))
         return original.forward(self, *args, **kwargs) if out is None else out
 
     def reduce(self: Any, protocol: int) -> Any:
@@ -124,7 +132,10 @@ def _why_unfused(block: nn.Module, recipe: Recipe) -> str | None:
     if tensor_parallel.would_mispair(projections[0], recipe.form.layout):
         return tensor_parallel.MISPAIRED
     for name, projection in zip(recipe.projections, projections, strict=True):
-        if (reason := obstacle(projection)) and not tensor_parallel.are_column_parallel(projections):
+        reason = obstacle(projection)
+        # FSDP gathers its DTensors for each call.
+        is_gathered = reason == SPECIAL_WEIGHT and all(map(is_dtensor, projection.parameters()))
+        if reason and not is_gathered and not tensor_parallel.are_column_parallel(projections):
             return f"{name} {reason}"
     return next((f"{name} has a hook" for name, _ in recipe.inlined if is_hooked(getattr(block, name))), None)
 
@@ -167,7 +178,7 @@ def patch(model: nn.Module) -> Report:
             report.skipped[name] = reason
             continue
         if not hasattr(block, "_cutlass_glu_original"):
-            block.__class__ = _patched_class(cast(Any, type(block)))
+            block.__class__ = _patched_class(cast(Any, type(block)), type(block).forward)
         vars(block)[_RECIPE] = recipe
         report.patched.append(name)
     return report

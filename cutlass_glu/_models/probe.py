@@ -16,11 +16,9 @@ from torch.utils._pytree import tree_leaves
 from .._arguments import LAYOUTS
 from .._layouts import halves
 from .._reference import TORCH_ACTIVATIONS
+from . import op_rules
+from .token_counts import TokenCounts
 
-_aten = torch.ops.aten
-_PRODUCTS = (_aten.mul, _aten.mul_, _aten.glu)
-# Beside those that torch tags as pointwise, and views.
-_HARMLESS = (_aten.glu, _aten.gelu, _aten._to_copy, _aten.clone, _aten.silu_, _aten.relu_, _aten._unsafe_view)
 # Ordinary sizes tell the activations apart, and the large ones show a clamp.
 _SCALES = (0.3, 1.0, 2.0, 3.0, 3.0, 30.0, 1e4, 1e8)
 _SAMPLES = 1024
@@ -33,29 +31,48 @@ class Form(NamedTuple):
 
 
 class Probe(TorchDispatchMode):
-    def __init__(self, rank: int, width: int) -> None:
+    def __init__(self, rank: int, width: int, dtype: torch.dtype = torch.float64, batch: int = 2) -> None:
         super().__init__()
-        self.leading = (*(2,) * (rank - 2), math.ceil(_SAMPLES / max(width, 1)) + 2)[: rank - 1]
+        self.leading = (*(batch,) * (rank - 2), math.ceil(_SAMPLES / max(width, 1)) + batch)[: rank - 1]
+        self.dtype = dtype
         self.projections: list[Tensor] = []
-        self.foreign_op: str | None = None  # The first that no GLU has.
+        self.arithmetic: list[Any] = []  # Each such op, with its constants.
+        self._foreign_op: str | None = None  # The first that no GLU has.
+        self._casts: list[tuple[Tensor, Tensor]] = []
+        self._counts = TokenCounts(len(self.leading))
         self.multiplies = False  # Whether two things made from projections were multiplied.
         self._derived: dict[int, Tensor] = {}  # Kept alive, so that no id is used again.
         self._generator = torch.Generator().manual_seed(0)
-        self._is_watching = True
+
+    @property
+    def objection(self) -> str | None:
+        """Why what ran is no GLU, whatever its numbers."""
+        if self._counts.decided:
+            return "it depends on the number of tokens"
+        return self._foreign_op and f"it applies {self._foreign_op}, which is no part of a GLU"
+
+    def is_cast_of(self, tensor: object, source: object) -> bool:
+        return any(tensor is cast and source is given for cast, given in self._casts)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with torch.inference_mode(False), torch.enable_grad(), torch._C._DisableAutocast(), self:
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch._C._DisableAutocast(),
+            self._counts,
+            self,
+        ):
             yield
 
     @contextmanager
     def aside(self) -> Iterator[None]:
         """For our own ops."""
-        was_watching, self._is_watching = self._is_watching, False
+        was_watching, self._counts.is_watching = self._counts.is_watching, False
         try:
             yield
         finally:
-            self._is_watching = was_watching
+            self._counts.is_watching = was_watching
 
     def draw(self, width: int) -> Tensor:
         options: dict[str, Any] = {
@@ -67,7 +84,7 @@ class Probe(TorchDispatchMode):
             scales = torch.tensor(_SCALES, dtype=torch.float64, device="cpu")[
                 torch.randint(len(_SCALES), **options)
             ]
-            return torch.randn(**options, dtype=torch.float64) * scales
+            return (torch.randn(**options, dtype=torch.float64) * scales).to(self.dtype)
 
     def project(self, width: int) -> Tensor:
         self.projections.append(self.draw(width).requires_grad_())
@@ -77,27 +94,33 @@ class Probe(TorchDispatchMode):
         return given
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if not self._is_watching:
+        if not self._counts.is_watching:
             return op(*args, **kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         derived = [id(tensor) in self._derived for tensor in tensors]
-        is_elementwise = torch.Tag.pointwise in op.tags or op.is_view or op.overloadpacket in _HARMLESS
-        if not (is_elementwise and tensors and all(derived)):
-            self.foreign_op = self.foreign_op or op.overloadpacket.__name__
+        name = op_rules.name_of(op)
+        is_cast = name == "_to_copy"  # What becomes of its result is for the caller to judge.
+        if not (
+            is_cast or (tensors and all(derived) and op_rules.is_elementwise(op, args, len(self.leading)))
+        ):
+            self._foreign_op = self._foreign_op or name
+        if not (op.is_view or name in op_rules.COPIES):
+            self.arithmetic.append(
+                (name, [leaf for leaf in tree_leaves((args, kwargs)) if not isinstance(leaf, Tensor)])
+            )
         # Nothing may outlast the probe: no collective, no draw from a generator, no write to the model.
         is_lasting = torch.Tag.nondeterministic_seeded in op.tags or (
             op._schema.is_mutable and not all(derived)
         )
         if op.namespace != "aten" or is_lasting:
             raise RuntimeError(f"{op} has effects")
-        result = op(*args, **kwargs or {})
+        with self.aside():
+            result = op(*args, **kwargs or {})
         if any(derived):
             self._derived |= {id(leaf): leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)}
-        self.multiplies |= (
-            op.overloadpacket in _PRODUCTS
-            and all(derived)
-            and (len(derived) == 2 or op.overloadpacket is _aten.glu)
-        )
+        if is_cast:
+            self._casts.append((result, args[0]))
+        self.multiplies |= all(derived) and (name == "glu" or (name == "mul" and len(derived) == 2))
         return result
 
     def _pairings(self) -> Iterator[tuple[str | None, int, Sequence[Tensor]]]:

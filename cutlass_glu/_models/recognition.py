@@ -4,15 +4,18 @@ The forward runs on a shadow of the module, whose children only record their cal
 hook fires, and the module may be on any device.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .._arguments import AUTOCAST_DEVICES, DTYPES
 from .probe import Form, Probe
+from .shadows import Path, comparable, run_noting_settings, shadow_of, stand_in
 
 _RANKS = (3, 2, 4)
 
@@ -25,13 +28,23 @@ class Recipe:
     form: Form
     tail: tuple[str, ...]  # Called in turn on y.
     inlined: tuple[tuple[str, type], ...] = ()  # Children that the op replaces, such as the activation.
-    # (child or "", attribute, value): what the forward might have read, as it was then.
-    settings: tuple[tuple[str, str, Any], ...] = ()
-    ranks: tuple[int, ...] = ()  # Of x, for which all this was seen to hold.
+    settings: tuple[tuple[Path, Any], ...] = ()  # What the forward read, as it was then.
+    # Where all this was seen to hold.
+    ranks: tuple[int, ...] = ()
+    dtypes: tuple[torch.dtype, ...] = ()
+    autocast_dtypes: tuple[torch.dtype, ...] = ()
 
 
 class NoGluError(Exception):
     """With a reason if the block at least resembles one."""
+
+
+class _Conditions(NamedTuple):
+    width: int
+    rank: int = _RANKS[0]
+    training: bool = False
+    dtype: torch.dtype = torch.float64  # Of x and the weights.
+    autocast: torch.dtype | None = None
 
 
 def _is_linear(module: nn.Module | None) -> bool:
@@ -42,53 +55,77 @@ def _has_state(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
 
 
-def _shadow(module: nn.Module, training: bool, is_child: bool = False) -> Any:
-    """A copy of the structure. Children's parameters are the probe's dtype, so that no cast to them shows."""
-    shadow = object.__new__(type(module))
-    state = {
-        key: value.copy() if isinstance(value, dict | list | set) else value
-        for key, value in vars(module).items()
-    }
-    vars(shadow).update(state, training=training)
-    shadow._modules.update(
-        {name: _shadow(child, training, True) for name, child in module._modules.items() if child is not None}
-    )
-    for name, parameter in module._parameters.items() if is_child else ():
-        if parameter is not None:
-            shadow._parameters[name] = nn.Parameter(
-                torch.empty(parameter.shape, dtype=torch.float64, device="meta")
-            )
-    return shadow
+def _modes() -> list[Any]:
+    autocasts = [
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in AUTOCAST_DEVICES
+    ]
+    return [torch.is_grad_enabled(), *autocasts]
+
+
+@contextmanager
+def _autocast(dtype: torch.dtype | None) -> Iterator[None]:
+    """torch.autocast would decline a device that is absent."""
+
+    def put(kind: str, is_enabled: bool, target: torch.dtype) -> None:
+        torch.set_autocast_enabled(kind, is_enabled)
+        torch.set_autocast_dtype(kind, target)
+
+    before = [
+        (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in AUTOCAST_DEVICES
+    ]
+    for kind, _, target in before:
+        put(kind, dtype is not None, dtype or target)
+    try:
+        yield
+    finally:
+        for state in before:
+            put(*state)
 
 
 class _Trace:
+    """With a recipe that is `known`, numbers in less than float64 are not judged; only the ops are."""
+
     def __init__(
-        self, block: nn.Module, width: int, rank: int, training: bool, expected: Form | None
+        self,
+        block: nn.Module,
+        conditions: _Conditions,
+        settings: dict[Path, Any],
+        known: Recipe | None = None,
     ) -> None:
-        linears = [child for child in block.children() if _is_linear(child)]
-        self.probe, self.expected = Probe(rank, min(child.out_features for child in linears)), expected  # type: ignore[type-var, arg-type]
-        self.x = self.probe.draw(width)
+        self.block, self.conditions, self.settings, self.known = block, conditions, settings, known
+        width = min(int(child.out_features) for child in block.children() if _is_linear(child))  # type: ignore[arg-type]
+        self.probe = Probe(
+            conditions.rank, width, conditions.autocast or conditions.dtype, 2 + conditions.training
+        )
+        self.x = self.probe.draw(conditions.width).to(conditions.dtype)
         self.projections: list[str] = []
         self.inlined: list[tuple[str, type]] = []
         self.tail: list[str] = []
         self.form: Form | None = None
         self.latest: Any = None  # The output of the tail so far.
-        self.shadow = _shadow(block, training)
-        for name, child in self.shadow._modules.items():
-            if child is not None:
-                # The first takes the place of the whole call, hooks included.
-                child._compiled_call_impl = child.forward = partial(self.call, name, child)
+
+    def identify(self, y: Any, taker: str | None) -> Form | None:
+        if self.known is None or self.probe.dtype == torch.float64:
+            return self.probe.identify(y, self.known.form if self.known else None)
+        # Under autocast, a Linear undoes a cast to its weight's dtype.
+        is_undone = self.conditions.autocast and _is_linear(self.block._modules.get(taker or ""))
+        is_y = (taker,) == (self.known.tail or (None,))[:1] and isinstance(y, Tensor)
+        return self.known.form if is_y and (y.dtype == self.probe.dtype or is_undone) else None
 
     def call(self, name: str, child: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1:
             raise NoGluError(f"it gives {name} more than a tensor")
+        if _modes() != self.modes:
+            raise NoGluError(f"it changes autocast or grad mode for {name}")
         (given,) = args
         if given is self.x and _is_linear(child) and child.in_features == given.shape[-1] and not self.form:
             self.projections.append(name)
             return self.probe.project(child.out_features)
-        if not self.form and (form := self.probe.identify(given, self.expected)):
+        if not self.form and (form := self.identify(given, name)):
             self.form, self.latest = form, given
-        if given is self.latest:
+        if given is self.latest or (
+            self.conditions.autocast and _is_linear(child) and self.probe.is_cast_of(given, self.latest)
+        ):
             self.tail.append(name)
             self.latest = self.probe.draw(child.out_features if _is_linear(child) else given.shape[-1])
             return self.latest
@@ -97,51 +134,65 @@ class _Trace:
         if _has_state(child) or child._modules:
             raise NoGluError(f"what reaches {name} is no GLU with a known activation")
         self.inlined.append((name, type(child)))
-        return type(child).forward(child, given)
+        return run_noting_settings(child, given, (name,), self.settings)
+
+    def _forward(self) -> bool:
+        """Whether it returned the tail's result, and left the block as it was."""
+        shadow = shadow_of(self.block, self.conditions.training, self.conditions.dtype)
+        for name, child in shadow._modules.items():
+            if child is not None:
+                stand_in(child, partial(self.call, name, child))
+        before, contents = dict(vars(shadow)), comparable(vars(shadow))
+        with self.probe.running(), _autocast(self.conditions.autocast):
+            self.modes = _modes()
+            out = run_noting_settings(shadow, self.x, (), self.settings)
+            if not self.form:
+                self.form, self.latest = self.identify(out, None), out
+        is_same = contents == comparable(vars(shadow)) and all(
+            vars(shadow)[key] is before[key] for key in before
+        )
+        return is_same and out is self.latest
 
     def run(self) -> Recipe:
-        before = dict(vars(self.shadow))
         try:
-            with self.probe.running():
-                out = type(self.shadow).forward(self.shadow, self.x)
-                if not self.form:
-                    self.form, self.latest = self.probe.identify(out, self.expected), out
+            is_all = self._forward()
         except Exception as error:
             problem = str(error) if isinstance(error, NoGluError) else f"it cannot be traced ({error})"
         else:
-            is_same = before.keys() == vars(self.shadow).keys() and all(
-                vars(self.shadow)[key] is before[key] for key in before
-            )
-            if self.form and out is self.latest and is_same and not self.probe.foreign_op:
+            if self.form and is_all and not self.probe.objection:
                 return Recipe(tuple(self.projections), self.form, tuple(self.tail), tuple(self.inlined))
             problem = (
                 "it does more than call its children on the GLU"
                 if self.form
                 else "it is no GLU with a known activation"
             )
-        if self.probe.foreign_op:
-            problem = f"it applies {self.probe.foreign_op}, which is no part of a GLU"
         resembles = self.probe.multiplies or (
             len(self.projections) == 2 == len(set(self.projections)) and bool(self.inlined)
         )
-        raise NoGluError(problem if resembles else "")
+        raise NoGluError((self.probe.objection or problem) if resembles else "")
 
 
-def comparable(setting: Any) -> Any:
-    """In a form that is equal in a copy of the block, and that torch.compile can compare."""
-    if isinstance(setting, partial):
-        return setting.func, setting.args, tuple(setting.keywords.items())
-    return setting.__func__ if isinstance(setting, MethodType) else setting
+def _recognise_at(block: nn.Module, width: int) -> Recipe:
+    settings: dict[Path, Any] = {}
+    first = _Trace(block, _Conditions(width), settings)
+    recipe = first.run()
 
+    def holds(**changes: Any) -> bool:
+        trace = _Trace(block, _Conditions(width, **changes), settings, recipe)
+        try:
+            return trace.run() == recipe and trace.probe.arithmetic == first.probe.arithmetic
+        except NoGluError:
+            return False
 
-def _settings(block: nn.Module, recipe: Recipe) -> tuple[tuple[str, str, Any], ...]:
-    return tuple(
-        (owner, name, comparable(value))
-        for owner in ("", *dict(recipe.inlined))
-        for name, value in vars(block.get_submodule(owner)).items()
-        if name != "training"
-        and not name.startswith("_")
-        and (isinstance(value, int | float | str | None) or callable(value))
+    if not holds(training=True):
+        raise NoGluError("it computes something else in training, or for other sizes")
+    ranks = tuple(rank for rank in _RANKS if rank == _RANKS[0] or holds(rank=rank))
+    dtypes = tuple(dtype for dtype in DTYPES if dtype == torch.float64 or holds(dtype=dtype))
+    autocast_dtypes = tuple(
+        half for half in DTYPES[:2] if half in dtypes and holds(dtype=torch.float32, autocast=half)
+    )
+    return replace(
+        recipe, settings=tuple(settings.items()), ranks=ranks, dtypes=dtypes, autocast_dtypes=autocast_dtypes
     )
 
 
@@ -151,19 +202,7 @@ def recognise(block: nn.Module) -> Recipe:
     reasons = []
     for width in widths:
         try:
-            recipe = _Trace(block, width, _RANKS[0], False, None).run()
+            return _recognise_at(block, width)
         except NoGluError as error:
             reasons.append(str(error))
-            continue
-
-        def holds(rank: int, training: bool) -> bool:
-            try:
-                return _Trace(block, width, rank, training, recipe.form).run() == recipe  # noqa: B023
-            except NoGluError:
-                return False
-
-        if not holds(_RANKS[0], training=True):
-            raise NoGluError("it computes something else in training")
-        ranks = (_RANKS[0], *(rank for rank in _RANKS[1:] if holds(rank, training=False)))
-        return replace(recipe, settings=_settings(block, recipe), ranks=ranks)
     raise NoGluError(next(filter(None, reasons), ""))

@@ -39,13 +39,15 @@ def are_column_parallel(projections: Sequence[nn.Module]) -> bool:
     return first is not None and all(other == first for other in others)
 
 
-def would_mispair(linear: Any, layout: str | None) -> bool:
-    """Whether code that splits this projection's output would do so on one rank's shard."""
+def would_mispair(linear: Any, layout: str | None, rank: int = 0) -> bool:
+    """Whether code that splits this projection's output would do so on a shard. `rank` is x's, if known."""
     style = _style(linear)
     if style is None or layout in (None, "interleaved") or linear.weight.device_mesh.size() == 1:
         return False
     placements, is_local = style[1]
-    return bool(is_local) and any(placement.is_shard() for placement in placements)
+    return bool(is_local) and any(
+        placement.is_shard(-1) or placement.is_shard(rank - 1) for placement in placements
+    )
 
 
 def between_hooks(linear: nn.Module, x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
