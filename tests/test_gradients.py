@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from elementwise_checks import assert_close_to_float64
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import (
@@ -25,7 +26,6 @@ from cutlass_glu._reference import (
     TORCH_ACTIVATIONS,
     GradientOracle,
     Mlp,
-    eager_mlp,
     merged_mlp,
     trainable,
 )
@@ -81,32 +81,6 @@ def test_unaligned_sizes(device, k, n, down, recompute):
     # Short gradients have no stable norm, so the smallest sizes are judged element by element.
     check = assert_gradients_accurate if min(k, n) > 100 else assert_close_to_float64
     check(mlp(300, k, n, device, down=down), "silu", LAYOUTS, recompute)
-
-
-def assert_close_to_float64(tensors, activation, layouts, recompute, views=None):
-    exact = trainable(tensors, torch.float64)
-    out = eager_mlp(exact, activation)
-    dout = torch.randn_like(out).to(tensors.x.dtype)
-    out.backward(dout.double())
-    gradients = exact._replace(**{name: tensor.grad for name, tensor in exact.given().items()})
-    for layout in layouts:
-        stored = merged_mlp(tensors, layout)
-        if views:
-            viewed = (view(tensor) for view, tensor in zip(views, stored.given().values(), strict=False))
-            stored, dout = stored._replace(**dict(zip(stored.given(), viewed, strict=True))), views[-1](dout)
-        results = step(stored, dout, activation, layout, recompute)
-        for name, expected in ({"out": out} | merged_mlp(gradients, layout).given()).items():
-            # Each is a sum of terms of order one, with a rounding in each.
-            terms = len(tensors.x) + len(tensors.w) / max(tensors.x.shape[-1], 1)
-            size = max(expected.abs().max().item() if expected.numel() else 0, terms**0.5)
-            tolerance = 6 * torch.finfo(dout.dtype).eps * size
-            torch.testing.assert_close(
-                results[name].double(),
-                expected,
-                rtol=0,
-                atol=tolerance,
-                msg=lambda text, name=name: f"{name}: {text}",
-            )
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

@@ -1,0 +1,91 @@
+"""Checks against float64 that go element by element, and so suit any size."""
+
+import torch
+from support import mlp, step
+
+from cutlass_glu import _dual_gemm, _fallback
+from cutlass_glu._arguments import Tensors, check, find_activation
+from cutlass_glu._codegen.tiles import Pass
+from cutlass_glu._reference import TORCH_ACTIVATIONS, eager_mlp, merged, merged_mlp, trainable
+
+GUARD = 77.0
+
+
+def window(like, m, n, fill, offset=8):
+    """Rows start `offset` elements past a 16-byte boundary."""
+    frame = like.new_full((m + 2, n + -n % 8 + 16), fill)
+    return frame[1:-1, offset : offset + n]
+
+
+def framed_in_nan(matrix):
+    return window(matrix, *matrix.shape, torch.nan).copy_(matrix)
+
+
+def assert_pass_is_right(
+    purpose, m, k, n, dtype, activation="silu", layout=None, bias=True, offsets=(8, 8, 8)
+):
+    """An offset of None leaves that result out."""
+    tensors, known = mlp(m, k, n, "cuda", dtype, bias), find_activation(activation)
+    exact = trainable(tensors, torch.float64)
+    gate, value = (torch.nn.functional.linear(exact.x, *pair) for pair in (exact[1:4:2], exact[2:5:2]))
+    writes = [None if offset is None else window(tensors.x, m, n, GUARD, offset) for offset in offsets]
+    sums, dy = [], framed_in_nan(torch.randn(m, n).to(tensors.x))
+
+    if purpose is Pass.FORWARD:
+        writes[:2] = None, None
+    if purpose in (Pass.FORWARD, Pass.SAVE, Pass.RECOMPUTE):
+        x, w, v, b, c = merged(Tensors(*tensors[:5]), layout)
+        framed = (None if matrix is None else framed_in_nan(matrix) for matrix in (x, w, v))
+        call = check(Tensors(*framed, b, c), activation, layout)
+        assert _dual_gemm.run_pass(call, "dual_gemm", purpose, writes, dy)
+    else:
+        saved = [framed_in_nan(branch.detach().to(dtype)) for branch in (gate, value)]
+        gate, value = (branch.double().requires_grad_() for branch in saved)
+        if purpose is Pass.DOWN:
+            dout, down = framed_in_nan(torch.randn_like(tensors.x)), framed_in_nan(tensors.w.T)
+            assert _dual_gemm.run_down(known, "dual_gemm", dout, down, saved, writes)
+            dy = dout.double() @ down.double()
+        else:
+            sums = [window(dy, 1, n, GUARD)[0] for _ in range(2)] if bias else []
+            _fallback.gate_backward(known, *saved, dy, writes, sums or [None, None])
+
+    y = TORCH_ACTIVATIONS[activation](gate) * value
+    branches = (gate, value) if purpose is Pass.SAVE else torch.autograd.grad(y, (gate, value), dy.double())
+    # Only a gate of nearly zero can fall on the other side of relu's step.
+    unsure = (gate.abs() < 1e-5) & (activation == "relu")
+    eps = torch.finfo(dtype).eps
+    for found, expected in zip(writes, (*branches, y), strict=True):
+        if found is not None:
+            torch.testing.assert_close(torch.where(unsure, expected, found), expected, rtol=eps, atol=1e-3)
+    for found, terms in zip(sums, branches, strict=False):
+        torch.testing.assert_close(found.double(), terms.sum(0), rtol=eps, atol=1e-3 * m**0.5)
+    for found in (*writes, *sums):
+        if found is not None:
+            found.fill_(GUARD)
+            assert (found._base == GUARD).all()
+
+
+def assert_close_to_float64(tensors, activation, layouts, recompute, views=None):
+    exact = trainable(tensors, torch.float64)
+    out = eager_mlp(exact, activation)
+    dout = torch.randn_like(out).to(tensors.x.dtype)
+    out.backward(dout.double())
+    gradients = exact._replace(**{name: tensor.grad for name, tensor in exact.given().items()})
+    for layout in layouts:
+        stored = merged_mlp(tensors, layout)
+        if views:
+            viewed = (view(tensor) for view, tensor in zip(views, stored.given().values(), strict=False))
+            stored, dout = stored._replace(**dict(zip(stored.given(), viewed, strict=True))), views[-1](dout)
+        results = step(stored, dout, activation, layout, recompute)
+        for name, expected in ({"out": out} | merged_mlp(gradients, layout).given()).items():
+            # Each is a sum of terms of order one, with a rounding in each.
+            terms = len(tensors.x) + len(tensors.w) / max(tensors.x.shape[-1], 1)
+            size = max(expected.abs().max().item() if expected.numel() else 0, terms**0.5)
+            tolerance = 6 * torch.finfo(dout.dtype).eps * size
+            torch.testing.assert_close(
+                results[name].double(),
+                expected,
+                rtol=0,
+                atol=tolerance,
+                msg=lambda text, name=name: f"{name}: {text}",
+            )
