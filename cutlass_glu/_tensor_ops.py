@@ -15,7 +15,7 @@ class TensorOps:
     like: Tensor  # Numbers take its dtype and device.
 
     relu = staticmethod(torch.relu)
-    tanh = staticmethod(torch.tanh)
+    tanh = any_tanh = staticmethod(torch.tanh)
     sigmoid = logistic = staticmethod(torch.sigmoid)
     constant = staticmethod(torch.full_like)
     abs = staticmethod(torch.abs)
@@ -41,6 +41,11 @@ class TensorOps:
 
     def normal_pdf(self, x: Tensor) -> Tensor:
         return torch.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+    def times(self, a: Tensor, b: Tensor) -> Tensor:
+        # Elsewhere a zero must stay in the graph, for a second derivative.
+        is_defined = ~(a * b).isnan() | a.isnan() | b.isnan()
+        return a.where(is_defined, 0) * b.where(is_defined, 0)
 
     def divide(self, a: _Operand, b: _Operand) -> Tensor:
         return self._tensor(a) / b

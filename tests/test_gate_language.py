@@ -40,7 +40,7 @@ def statements(gate, value):
 SPELLINGS = [
     statements,
     torch.mul,
-    lambda g, v: g,
+    lambda g, v: +g,
     lambda g, v: v**0 + torch.zeros_like(g) - torch.ones_like(g) / 3,
     lambda g, v: F.sigmoid(g) * F.tanh(v) + torch.special.expit(g) * torch.special.erf(v),
     lambda g, v: torch.nn.GELU("tanh")(g) * torch.nn.LeakyReLU(0.3)(v) + torch.nn.Softplus(2)(g),
@@ -54,6 +54,34 @@ SPELLINGS = [
 @pytest.mark.parametrize("function", SPELLINGS)
 def test_spellings(function):
     assert_is_the_function(function)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda g, v: (-g * g).exp() * v, lambda g, v: F.softplus(g * v) / (1 + g * g)]
+)
+def test_second_derivatives_where_a_slope_is_zero(function):
+    point = torch.tensor([0.0], dtype=torch.float64), torch.tensor([1.0], dtype=torch.float64)
+    found, expected = (
+        torch.autograd.functional.hessian(f, point)
+        for f in (through_the_layer(cutlass_glu.gate(function)), function)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda g, v: g * g.exp().tanh() * v,
+        lambda g, v: g * (-(-g).exp()).exp() * v,
+        lambda g, v: g / (1 + (-g).exp()) * v,
+        lambda g, v: (1 + g.exp()) ** -2 * v,
+    ],
+)
+def test_large_gates_have_finite_gradients(function):
+    gates = torch.tensor([-800, -400, 400, 800], dtype=torch.float64)
+    found = with_slopes(through_the_layer(cutlass_glu.gate(function)), gates, torch.ones_like(gates))
+    limits = with_slopes(function, gates.clamp(-60, 60), torch.ones_like(gates))
+    torch.testing.assert_close(found[1], limits[1])
 
 
 def test_a_name_follows_the_content_and_constants_are_kept():
@@ -94,6 +122,11 @@ def no_gradient(gate, value):
         return gate * value
 
 
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x.clamp(-1, 1))
+    backward = staticmethod(lambda _, gradient: gradient)
+
+
 CAPTURED = torch.tensor(2.0)
 REFUSALS = [
     (lambda g, v: g - g.mean(), "`mean` is not one of the element-wise functions"),
@@ -111,6 +144,7 @@ REFUSALS = [
     (lambda g, v: g / 0, "divides by zero"),
     (lambda g, v: g * math.nan, "NaN"),
     (swallows_the_refusal, "`round`"),
+    (lambda g, v: StraightThrough.apply(g) * v, "`clamp` runs without gradients"),
     (too_long, "after 256 operations"),
     (no_gradient, "a change of grad mode"),
 ]

@@ -74,7 +74,12 @@ def test_random_gates_and_their_derivatives(tmp_path):
 
 
 def test_extremes(tmp_path):
-    functions = [*example_gates().values(), lambda g, v: g.clamp(-math.inf, 1) * v, lambda g, v: v]
+    functions = [
+        *example_gates().values(),
+        lambda g, v: g.clamp(-math.inf, 1) * v,
+        lambda g, v: v,
+        lambda g, v: g.relu().sqrt() * v,
+    ]
     branches = torch.tensor(
         [[-6e4, 6e4, -300, 300, math.nan, 1], [1, 1, 1, 1, 1, math.nan]], dtype=torch.float64
     )

@@ -28,6 +28,9 @@ class Ops(Protocol):
     def logistic(self, x: Value) -> Value:
         """The sigmoid, at a little more cost, with its relative accuracy kept far below zero."""
 
+    def any_tanh(self, x: Value) -> Value:
+        """tanh, of an x whose slope may have overflowed."""
+
     def constant(self, like: Value, number: float) -> Value: ...
     def abs(self, x: Value) -> Value: ...
     def divide(self, a: Value, b: Value) -> Value: ...

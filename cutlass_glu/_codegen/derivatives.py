@@ -17,6 +17,9 @@ class SlopeOps(Ops, Protocol):
     def step(self, x: Value) -> Value:
         """1 above zero, and otherwise 0."""
 
+    def times(self, a: Value, b: Value) -> Value:
+        """The product, except that zero times infinity is zero."""
+
     def normal_pdf(self, x: Value) -> Value: ...
 
 
@@ -99,17 +102,19 @@ class DualOps:
         return Dual(self.ops.minimum(x.value, limit), _scaled(x.slope, self.ops.step(limit - x.value)))
 
     def _steeply_scaled(self, slope: Value, factor: Value) -> Value:
-        """For a factor that may be infinite where the slope is zero, as in sqrt(relu(x))."""
-        if isinstance(slope, int | float):
-            return _scaled(slope, factor)
-        return self.ops.where(self.ops.equal(slope, 0.0), 0.0, slope * factor)
+        """Either may be infinite where the other is zero, as in sqrt(relu(x)) and tanh(exp(x))."""
+        return _scaled(slope, factor) if isinstance(slope, int | float) else self.ops.times(slope, factor)
 
     def _chosen(self, condition: Value, a: Value, b: Value) -> Value:
         return 0 if _is_number(a, 0) and _is_number(b, 0) else self.ops.where(condition, a, b)
 
     def logistic(self, x: Dual) -> Dual:
         y = self.ops.logistic(x.value)
-        return Dual(y, _scaled(x.slope, y - y * y))
+        return Dual(y, self._steeply_scaled(x.slope, y - y * y))
+
+    def any_tanh(self, x: Dual) -> Dual:
+        y = self.ops.any_tanh(x.value)
+        return Dual(y, self._steeply_scaled(x.slope, 1.0 - y * y))
 
     def constant(self, like: Dual, number: Value) -> Dual:
         return Dual(self.ops.constant(like.value, number))
@@ -140,7 +145,7 @@ class DualOps:
 
     def erf(self, x: Dual) -> Dual:
         density = self.ops.normal_pdf(math.sqrt(2) * x.value)
-        return Dual(self.ops.erf(x.value), _scaled(x.slope, math.sqrt(8) * density))
+        return Dual(self.ops.erf(x.value), self._steeply_scaled(x.slope, math.sqrt(8) * density))
 
     def _of_the_lesser(self, a: Value, b: Value, if_a: Value, if_b: Value) -> Value:
         """At a tie, the mean."""

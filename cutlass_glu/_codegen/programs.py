@@ -21,7 +21,7 @@ class Step(NamedTuple):
 
 def _power(ops: Ops, x: Value, exponent: float) -> Value:
     if exponent < 0:
-        return ops.divide(1.0, _power(ops, x, -exponent))
+        return _power(ops, ops.divide(1.0, x), -exponent)
     if exponent < 2:
         return x if exponent else ops.constant(x, 1.0)
     root = _power(ops, x, exponent // 2)
@@ -53,12 +53,13 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[..., Value]:
 # Gates' names hash these keys, and exported programs store those names, so a key never changes.
 LOWERINGS: dict[str, Callable[..., Value]] = {
     **{name: _arithmetic(getattr(operator, name)) for name in ("add", "sub", "mul")},
-    **{name: _primitive(name) for name in ("abs", "exp", "log", "sqrt", "tanh", "erf", "relu")},
+    **{name: _primitive(name) for name in ("abs", "exp", "log", "sqrt", "erf", "relu")},
     **{name: _primitive(name) for name in ("minimum", "maximum", "where")},
     "div": _primitive("divide"),
     "neg": lambda _, x: -1.0 * x,
     "pow": _power,
     "full_like": _primitive("constant"),
+    "tanh": _primitive("any_tanh"),
     "sigmoid": _primitive("logistic"),
     "silu": lambda ops, x: x * ops.logistic(x),
     "gelu": lambda ops, x: 0.5 * x * (1.0 + ops.erf(x * math.sqrt(0.5))),

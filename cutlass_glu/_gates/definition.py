@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .._codegen.programs import Program, digest
 from .._library import BUILT_IN_GATES, GATE_INDICES
@@ -26,7 +27,7 @@ _lock = threading.Lock()
 def replay(program: Program, gate: Tensor, value: Tensor) -> Tensor:
     """The function's own torch calls, with the constants that it had when it was defined."""
     y: Tensor = program.run(torch_functions(gate), gate, value)
-    return y
+    return y.clone() if y is gate or y is value else y
 
 
 class Gate:
@@ -46,8 +47,11 @@ class Gate:
         """For `torch.ops.cutlass_glu.forward`: the function's name, and a hash of what it computes."""
         return self._program.name
 
-    def __call__(self, gate: Tensor, value: Tensor) -> Tensor:
-        return self._function(gate, value)
+    def __call__(self, /, *branches: Tensor, **named: Tensor) -> Tensor:
+        return self._function(*branches, **named)
+
+    def __deepcopy__(self, _: object) -> "Gate":
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Gate, (self._program,)  # The function may have no module to be found in.
@@ -61,9 +65,10 @@ def _check_on_numbers(function: Function, program: Program) -> None:
     generator = torch.Generator().manual_seed(0)
     draw = partial(torch.randn, 256, generator=generator, dtype=torch.float64, device="cpu")
     gate, value = (draw() * draw().exp() for _ in range(2))
+    slack = max(1e-4, 8 * torch.finfo().eps)  # `where` rounds two numbers to the default dtype.
     try:
         found, expected = replay(program, gate, value), function(gate.clone(), value.clone())
-        agrees = torch.allclose(found, expected.double(), rtol=1e-4, atol=1e-5, equal_nan=True)
+        agrees = torch.allclose(found, expected.double(), rtol=slack, atol=slack, equal_nan=True)
     except Exception as error:
         raise UnsupportedError(f"on real tensors it raises {type(error).__name__}: {error}") from error
     if not agrees:
@@ -82,10 +87,11 @@ def gate(function: Function) -> Gate:
         raise RuntimeError("cutlass_glu.gate cannot be compiled; define the gate outside the compiled call")
     title = str(getattr(function, "__name__", type(function).__name__))
     try:
-        steps, result = trace(function)
-        label = "_".join(re.findall("[a-z0-9]+", title.lower()))[:48] or "gate"
-        program = Program(f"{label}_{digest(steps, result)[:16]}", (), steps, result)
-        _check_on_numbers(function, program)
+        with _disable_current_modes():
+            steps, result = trace(function)
+            label = "_".join(re.findall("[a-z0-9]+", title.lower()))[:48] or "gate"
+            program = Program(f"{label}_{digest(steps, result)[:16]}", (), steps, result)
+            _check_on_numbers(function, program)
     except UnsupportedError as error:
         raise ValueError(f"{title} cannot be a gate: {error}") from None
     return Gate(program, function)

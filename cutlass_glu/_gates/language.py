@@ -14,7 +14,6 @@ from torch import Tensor
 
 from .._codegen.programs import Operand, Step
 
-MAX_STEPS = 256
 _MAX_EXPONENT = 16
 
 
@@ -57,10 +56,6 @@ class Recorder:
         self.steps: list[Step] = []
 
     def record(self, function: str, *operands: Operand) -> Symbol:
-        if len(self.steps) == MAX_STEPS:
-            raise UnsupportedError(
-                f"comes after {MAX_STEPS} operations, which is the most that a gate may have"
-            )
         if not any(isinstance(operand, str) for operand in operands):
             raise UnsupportedError("involves neither branch")
         self.steps.append(Step(function, operands))
@@ -192,6 +187,9 @@ RULES: dict[object, tuple[Rule, bool]] = {
     for form in (("{}", "{}_", "__{}__", "__i{}__") if isinstance(home, type) else ("{}", "{}_"))
     if hasattr(home, form.format(name))
 }
+RULES |= dict.fromkeys(
+    (torch.positive, Tensor.positive), (lambda to, /, input: input, True)
+)  # The same tensor.
 RULES[Tensor.where] = (lambda to, /, input, condition, other: _where(to, condition, input, other)), False
 
 

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from .._codegen.programs import Step
 from .language import RULES, Recorder, Symbol, UnsupportedError
 
+_MAX_CALLS = 256
 _NOT_THE_USERS = (
     *(f"{Path(file).parent}/" for file in (torch.__file__, __file__)),
     f"{sysconfig.get_path('stdlib')}/contextlib.py",
@@ -47,7 +48,7 @@ def _name(function: Any) -> str:
 class _Tracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.recorder = Recorder()
+        self.recorder, self.calls = Recorder(), 0
         self.refusal: str | None = None  # The first. It stands even if the function catches the error.
         self._tensors: dict[int, tuple[Tensor, Symbol]] = {}  # Kept alive, so that no id is used again.
 
@@ -70,6 +71,13 @@ class _Tracer(TorchFunctionMode):
                 if _name(function) in _READS
                 else "is not one of the element-wise functions that a gate may use"
             )
+        if not torch.is_grad_enabled():
+            raise UnsupportedError(
+                "runs without gradients, as in an autograd.Function, whose backward would be lost"
+            )
+        self.calls += 1
+        if self.calls > _MAX_CALLS:
+            raise UnsupportedError(f"comes after {_MAX_CALLS} operations, the most that a gate may have")
         rule, writes = RULES[function]
         writes = kwargs.pop("inplace", False) or writes
         parameters = [*inspect.signature(rule).parameters][1:]

@@ -37,7 +37,7 @@ def load_missing_kernel() -> bool:
         try:
             native.load_kernel(missing, cubin(request, is_capturing))
         except RuntimeError as error:
-            if not is_capturing:
+            if isinstance(error, NoKernelError) and not is_capturing:  # A load may succeed later.
                 _failures[request] = str(error)
             raise NoKernelError(str(error)) from error
     return True

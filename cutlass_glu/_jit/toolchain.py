@@ -113,6 +113,12 @@ def find_toolchain() -> Toolchain | str:
     except NoKernelError as error:
         return f"a user's gate cannot be compiled: {error}"
     fingerprint = hashlib.sha256(f"{major}.{minor} {native.CUTLASS_VERSION} {native.BUILD}".encode())
-    for path in (*sorted(ours.rglob("*.*")), *sorted(GENERATOR.glob("*.py")), Path(__file__)):
+    versions = [folder / name for folder in includes for name in ("cuda_bf16.h", "cuda/std/__cccl/version.h")]
+    for path in (
+        *filter(Path.is_file, versions),
+        *sorted(ours.rglob("*.*")),
+        *sorted(GENERATOR.glob("*.py")),
+        Path(__file__),
+    ):
         fingerprint.update(path.read_bytes())
     return Toolchain(nvrtc, includes, fingerprint.hexdigest())

@@ -52,6 +52,7 @@ struct FastMath : ExactMath<float> {
     return result;
   }
 
+  CUTLASS_DEVICE static float any_tanh(float x) { return tanh(x); }
   CUTLASS_DEVICE static float exp(float x) { return __expf(x); }
   CUTLASS_DEVICE static float log(float x) { return __logf(x); }
 

@@ -38,6 +38,8 @@ struct ExactMath {
   CUTLASS_DEVICE static T log1p(T x) { return ::log1p(x); }
   CUTLASS_DEVICE static T erf(T x) { return ::erf(x); }
   CUTLASS_DEVICE static T logistic(T x) { return sigmoid(x); }
+  CUTLASS_DEVICE static T any_tanh(T x) { return tanh(x); }
+  CUTLASS_DEVICE static T times(T a, T b) { return a * b != a * b && a == a && b == b ? T(0) : a * b; }
   // Conditions are 1 or 0. The compiler turns them back into predicates.
   CUTLASS_DEVICE static T less(T a, T b) { return a < b ? T(1) : T(0); }
   CUTLASS_DEVICE static T less_equal(T a, T b) { return a <= b ? T(1) : T(0); }
