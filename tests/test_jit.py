@@ -13,7 +13,7 @@ from support import assert_accurate, example_gates, layer, needs_library
 
 import cutlass_glu
 from cutlass_glu import _routing, explain, glu
-from cutlass_glu._jit import cache, compiler, loading
+from cutlass_glu._jit import cache, compiler, loading, toolchain
 from cutlass_glu._jit.toolchain import NoKernelError, find_toolchain
 
 PROGRAM = example_gates()["clamped_swiglu"]._program
@@ -114,6 +114,16 @@ def test_nvrtc_compiles_each_kind_of_kernel_once(monkeypatch, capfd, tmp_path, n
 def test_parameters_of_another_size_do_not_compile():
     with pytest.raises(NoKernelError, match="static assertion failed"):
         compiler.cubin(compiler.Request(PROGRAM, "gate", "f32", 1, 0, 80))
+
+
+def test_headers_that_are_too_new_are_passed_over(monkeypatch, tmp_path):
+    for name, version in (("new", 3002000), ("old", 3000001)):
+        header = tmp_path / name / "nvidia/cu13/include/cccl/cuda/std/__cccl/version.h"
+        header.parent.mkdir(parents=True)
+        header.write_text(f"#define CCCL_VERSION {version}\n")
+        (tmp_path / name / "nvidia/cu13/include/cuda_bf16.h").touch()
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "new"), str(tmp_path / "old")])
+    assert toolchain._cuda_headers(13)[1] == tmp_path / "old/nvidia/cu13/include/cccl"
 
 
 def new_gate():

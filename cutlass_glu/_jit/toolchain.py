@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import os
+import re
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +14,7 @@ from typing import Any
 from .._library import MISSING, native
 
 GENERATOR = Path(__file__).parents[1] / "_codegen"
+_CCCL_VERSION = "cuda/std/__cccl/version.h"
 _REMEDY = 'run pip install ".[gates]" in the checkout'
 # nvrtc_prelude.cuh covers the first four. CuTe includes the rest, which take seconds and are not used.
 _EMPTY_HEADERS = (
@@ -81,6 +83,13 @@ def _cutlass_headers() -> Path:
     return Path(str(wheel.locate_file("cutlass_library/source/include")))
 
 
+def _has_a_fit_cccl(folder: Path) -> bool:
+    """Under NVRTC, later ones declare std::tuple_size in another way than the pinned CUTLASS does."""
+    path = folder / _CCCL_VERSION
+    version = re.search(rb"#define CCCL_VERSION (\d+)", path.read_bytes()) if path.is_file() else None
+    return version is not None and int(version[1]) < 3001000
+
+
 def _cuda_headers(major: int) -> list[Path]:
     """From NVIDIA's wheels, or else from a toolkit."""
     wheels = [
@@ -92,12 +101,11 @@ def _cuda_headers(major: int) -> list[Path]:
         Path(root) for root in (*map(os.getenv, ("CUDA_HOME", "CUDA_PATH")), "/usr/local/cuda") if root
     ]
     folders = [root / part for root in (*wheels, *toolkits) for part in ("include", "include/cccl")]
-    found = []
-    for header in ("cuda_bf16.h", "cuda/std/cstdint"):
-        found.append(next((folder for folder in folders if (folder / header).is_file()), None))
-        if found[-1] is None:
-            raise NoKernelError(f"CUDA's header {header} was not found; {_REMEDY}")
-    runtime, cccl = filter(None, found)
+    runtime = next((folder for folder in folders if (folder / "cuda_bf16.h").is_file()), None)
+    cccl = next(filter(_has_a_fit_cccl, folders), None)
+    if runtime is None or cccl is None:
+        absent = "CUDA's headers" if runtime is None else "the CCCL headers of CUDA 13.0 or before"
+        raise NoKernelError(f"{absent} were not found; {_REMEDY}")
     return [runtime, cccl, *([cccl.parent] if cccl.name == "cccl" else [])]  # CUTLASS spells it both ways.
 
 
@@ -113,7 +121,7 @@ def find_toolchain() -> Toolchain | str:
     except NoKernelError as error:
         return f"a user's gate cannot be compiled: {error}"
     fingerprint = hashlib.sha256(f"{major}.{minor} {native.CUTLASS_VERSION} {native.BUILD}".encode())
-    versions = [folder / name for folder in includes for name in ("cuda_bf16.h", "cuda/std/__cccl/version.h")]
+    versions = [folder / name for folder in includes for name in ("cuda_bf16.h", _CCCL_VERSION)]
     for path in (
         *filter(Path.is_file, versions),
         *sorted(ours.rglob("*.*")),
