@@ -1,11 +1,12 @@
 """Writes the gates that some Python files define as JSON, for the generator:  OUTPUT FILE..."""
 
 import json
-import runpy
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 
 from .._arguments import SPELLINGS
 from .._codegen.programs import Program
@@ -16,12 +17,16 @@ def gates_in(path: Path) -> dict[str, Gate]:
     """By the names of their variables. Runs the file, which may import those beside it."""
     if not path.is_file():
         raise ValueError(f"{path} is no file")
+    # torch.compile looks a function's module up by its name.
+    loader = SourceFileLoader(f"_cutlass_glu_gates_{len(sys.modules)}", str(path))
+    module = sys.modules[loader.name] = ModuleType(loader.name)
+    module.__file__ = str(path)
     sys.path.insert(0, folder := str(path.resolve().parent))
     try:
-        variables = runpy.run_path(str(path), run_name="gates")
+        loader.exec_module(module)
     finally:
         sys.path.remove(folder)
-    gates = {name: item for name, item in variables.items() if isinstance(item, Gate)}
+    gates = {name: item for name, item in vars(module).items() if isinstance(item, Gate)}
     if not gates:
         raise ValueError(f"{path} defines no gate; expected a function with @cutlass_glu.gate")
     return gates
