@@ -1,5 +1,6 @@
 """The backward among torch's other machinery: what it keeps, what it runs, and what it works with."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -270,8 +271,10 @@ def test_peak_memory_is_below_eagers(dual_gemm, m, down, recompute):
 
     def peak(function):
         gradients(leaves, function, dout)
+        gc.collect()  # What earlier tests left must not count for one side only.
         torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         gradients(leaves, function, dout)
-        return torch.cuda.memory_stats()["requested_bytes.all.peak"]
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
     assert peak(partial(run, recompute=recompute)) < peak(partial(eager_mlp, activation="silu"))
