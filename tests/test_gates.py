@@ -74,6 +74,14 @@ def test_every_entry(device):
         torch.testing.assert_close(module(x), F.linear(y, down), rtol=0.02, atol=0.02)
 
 
+def test_bench_can_compile_the_function_of_a_loaded_gate():
+    branches = torch.randn(2, 9)
+    assert torch.equal(
+        torch.compile(lambda g, v: CLAMPED(g, v), backend="eager", fullgraph=True)(*branches),
+        CLAMPED(*branches),
+    )
+
+
 def test_compile(device):
     def function(tensors):
         return gated_mlp(*tensors[:3], tensors.down, activation=CLAMPED)
