@@ -7,6 +7,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.jit._trace import is_tracing
 
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter, type(None), FakeTensor, FunctionalTensor)
 SUBCLASS = "gradients are needed for a tensor subclass"
@@ -23,6 +24,11 @@ def has_tangent(tensors: Iterable[Tensor | None]) -> bool:
         for tensor in tensors
         if tensor is not None and tensor.layout == torch.strided
     )
+
+
+def may_train() -> bool:
+    """torch.jit.trace checks its trace by making another, with gradients off."""
+    return torch.is_grad_enabled() or is_tracing()
 
 
 def needs_gradients(tensors: Iterable[Tensor | None]) -> bool:

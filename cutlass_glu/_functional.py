@@ -1,13 +1,11 @@
 """The public functions."""
 
-import torch
 from torch import Tensor
-from torch.jit._trace import is_tracing
 
 from ._arguments import LayerArguments, Tensors, autocast_target, check, name_of
 from ._backend import current_backend, overrides
 from ._codegen.tiles import Pass
-from ._differentiation import needs_gradients, why_plain
+from ._differentiation import may_train, needs_gradients, why_plain
 from ._gates.definition import Gate
 from ._op import forward, run_layer
 from ._routing import Explanation, route
@@ -36,7 +34,7 @@ def glu(
     if not recompute and type(x) is Tensor:  # The common case, at the least host time.
         y: Tensor = forward(x, w, v, b, c, activation, layout)
         return y
-    recompute = bool(recompute) and (torch.is_grad_enabled() or is_tracing())
+    recompute = bool(recompute) and may_train()
     return run_layer(
         LayerArguments(x, w, v, b, c, None, None, activation, layout, recompute, overrides.backend)
     )

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from ._arguments import LayerArguments
 
-_NAMES = ("x", "w", "v", "b", "c", "down", "down_bias")
+_NAMES = LayerArguments._fields[:7]  # The tensors, from x to down_bias.
 
 
 class _Split(NamedTuple):

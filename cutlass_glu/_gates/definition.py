@@ -18,9 +18,8 @@ from .tracing import trace
 Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 DEFINED: dict[str, "Gate"] = {}  # By name.
-TO_COMPILE: dict[
-    int, Program
-] = {}  # Those that the library was not built with, by the index that it is given.
+# Those that the library was not built with, by the index that it is given.
+TO_COMPILE: dict[int, Program] = {}
 _lock = threading.Lock()
 
 

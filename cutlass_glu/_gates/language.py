@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._codegen.programs import Operand, Step
+from .._tensor_ops import TensorOps
 
 _MAX_EXPONENT = 16
 
@@ -187,15 +188,9 @@ RULES: dict[object, tuple[Rule, bool]] = {
     for form in (("{}", "{}_", "__{}__", "__i{}__") if isinstance(home, type) else ("{}", "{}_"))
     if hasattr(home, form.format(name))
 }
-RULES |= dict.fromkeys(
-    (torch.positive, Tensor.positive), (lambda to, /, input: input, True)
-)  # The same tensor.
+# Unary plus returns the same tensor.
+RULES |= dict.fromkeys((torch.positive, Tensor.positive), (lambda to, /, input: input, True))
 RULES[Tensor.where] = (lambda to, /, input, condition, other: _where(to, condition, input, other)), False
-
-
-def _torch_where(like: Tensor, condition: Tensor, a: Any, b: Any) -> Tensor:
-    """Between two numbers, torch would choose its default dtype."""
-    return torch.where(condition, a if isinstance(a, Tensor) else like.new_full((), a), b)
 
 
 def torch_functions(like: Tensor) -> dict[str, Callable[..., Any]]:
@@ -209,7 +204,7 @@ def torch_functions(like: Tensor) -> dict[str, Callable[..., Any]]:
         "maximum": torch.clamp_min,
         "fast_gelu": partial(F.gelu, approximate="tanh"),
         "full_like": torch.full_like,
-        "where": partial(_torch_where, like),
+        "where": TensorOps(like).where,  # Between two numbers, torch would choose its default dtype.
         "not": operator.invert,
         "and": operator.and_,
         "or": operator.or_,

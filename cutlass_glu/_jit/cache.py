@@ -43,9 +43,8 @@ def read_or_make(key: str, make: Callable[[], bytes]) -> bytes:
     if content := read(key):
         return content
     with ExitStack() as held:
-        with suppress(
-            OSError, NotImplementedError
-        ):  # A timeout is an OSError. Some file systems have no locks.
+        # A timeout is an OSError. Some file systems have no locks.
+        with suppress(OSError, NotImplementedError):
             folder().mkdir(mode=0o700, parents=True, exist_ok=True)
             held.enter_context(FileLock(folder() / f"{key}.lock", timeout=_PATIENCE_SECONDS))
         if content := read(key):

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.jit._trace import is_tracing
 
 from .._arguments import LayerArguments, autocast_target
 from .._backend import overrides
 from .._containers import is_jagged
-from .._differentiation import ORDINARY_TYPES
+from .._differentiation import ORDINARY_TYPES, may_train
 from .._op import run_layer
 from .._padding import ALIGNMENT
 from . import lora, tensor_parallel
@@ -22,15 +21,10 @@ def obstacle(projection: nn.Module) -> str | None:
     return lora.why_not_fusable(projection) if lora.is_lora(projection) else why_not_plain(projection)
 
 
-def _may_train() -> bool:
-    """torch.jit.trace checks its trace by making another, with gradients off."""
-    return torch.is_grad_enabled() or is_tracing()
-
-
 def _arguments(x: Tensor, linears: Sequence[Any], form: Form, recompute: bool) -> LayerArguments:
     gate = linears[form.gate]
     v, c = (None, None) if form.layout else (linears[1 - form.gate].weight, linears[1 - form.gate].bias)
-    recompute = recompute and _may_train()
+    recompute = recompute and may_train()
     return LayerArguments(
         x,
         gate.weight,
@@ -50,7 +44,7 @@ def _gains_from_down(given: LayerArguments, down: Any) -> bool:
     """In inference the op would only call the same GEMM, unless it can pad it."""
     if why_not_plain(down) or (down.weight.dtype != given.w.dtype) or down.weight.device != given.w.device:
         return False
-    return bool(_may_train() or down.weight.shape[1] % ALIGNMENT != 0)
+    return bool(may_train() or down.weight.shape[1] % ALIGNMENT != 0)
 
 
 def run_tail(y: Tensor, tail: Sequence[Any]) -> Tensor:

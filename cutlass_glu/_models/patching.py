@@ -51,9 +51,8 @@ def _cast_for(linear: nn.Linear, y: Tensor) -> Tensor:
     return out
 
 
-def _tail(block: Any, recipe: Recipe, x: Tensor) -> list[Any] | None:
+def _with_casts(tail: list[Any], x: Tensor) -> list[Any] | None:
     """T5 keeps its last Linear in float32 and casts for it. The trace, in one dtype, never saw that."""
-    tail: list[Any] = [getattr(block, name) for name in recipe.tail]
     for index, module in enumerate(tail):
         weight = module.weight if type(module) is nn.Linear else next(module.parameters(), None)
         if (
@@ -63,8 +62,6 @@ def _tail(block: Any, recipe: Recipe, x: Tensor) -> list[Any] | None:
             or not hasattr(module, "in_features")
         ):
             continue
-        if autocast_target(x):
-            break
         if why_not_plain(module):
             return None
         tail[index] = partial(_cast_for, module)
@@ -83,7 +80,9 @@ def _try_fused(block: Any, x: Any) -> Tensor | None:
     autocast = autocast_target(x)
     if x.dtype not in recipe.dtypes or (autocast is not None and autocast not in recipe.autocast_dtypes):
         return None
-    projections, tail = [getattr(block, name) for name in recipe.projections], _tail(block, recipe, x)
+    projections = [getattr(block, name) for name in recipe.projections]
+    children = [getattr(block, name) for name in recipe.tail]
+    tail = _with_casts(children, x) if autocast is None else children
     if (
         recipe.form.layout
         and not torch.compiler.is_compiling()
