@@ -104,7 +104,7 @@ def _check_shapes(tensors: Tensors) -> None:
 
 
 def autocast_target(x: Tensor) -> torch.dtype | None:
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else x.device.type  # The first takes less host time.
     enabled = kind in AUTOCAST_DEVICES and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if enabled else None
 

@@ -11,7 +11,7 @@ from ._arguments import LayerArguments
 
 Run: TypeAlias = Callable[[LayerArguments], Tensor]
 
-_COMMON_TYPES = (Tensor, torch.nn.Parameter, type(None))
+COMMON_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -26,7 +26,7 @@ def is_jagged(tensor: object) -> bool:
 
 def holds_any(inputs: tuple[Any, ...]) -> bool:
     """`inputs` starts with x."""
-    others: Iterable[Any] = [tensor for tensor in inputs if type(tensor) not in _COMMON_TYPES]
+    others: Iterable[Any] = [tensor for tensor in inputs if type(tensor) not in COMMON_TYPES]
     return any(is_dtensor(tensor) or (tensor is inputs[0] and is_jagged(tensor)) for tensor in others)
 
 

@@ -1,6 +1,7 @@
 """Calls the GEMM kernels."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from ._arguments import LAYOUTS, Call, Tensors
 from ._backend import overrides
 from ._codegen.activations import Activation
 from ._codegen.tiles import Pass
-from ._jit.loading import load_missing_kernel, warn_once
+from ._jit.loading import launch, warn_once
 from ._jit.toolchain import NoKernelError
 from ._library import GATE_INDICES, MISSING
 from ._padding import aligned_copy
@@ -34,20 +35,18 @@ def report(error: NoKernelError, backend: str) -> None:
     warn_once(error)
 
 
-def try_run(tensors: Tensors, activation: str, layout: str | None, only_if_faster: bool) -> Tensor | None:
-    """y, or None for a call that is invalid, unsupported or in need of a copy. May raise NoKernelError.
+def try_run(tensors: Sequence[Any], activation: str, layout: str | None, backend: str) -> Tensor | None:
+    """y, or None for a call that is invalid, for the fallback, or in need of a copy.
 
-    The checks are made in C++ here, since host time is most of the cost of a small call.
+    May raise NoKernelError. C++ makes the checks, since host time is most of a small call's cost.
     """
     gate, layout_index = _GATES.get(activation.lower()), _LAYOUTS.get(layout)
-    if gate is None or layout_index is None or not tensors.x.is_cuda:
+    if gate is None or layout_index is None or backend == "fallback" or not tensors[0].is_cuda:
         return None
     try:
-        y: Tensor | None = _op(*tensors, gate, layout_index, overrides.kernel, only_if_faster)
+        y: Tensor | None = launch(_op, *tensors, gate, layout_index, overrides.kernel, backend == "auto")
     except NotImplementedError:  # A sparse tensor, for one.
         return None
-    if y is None and load_missing_kernel():
-        y = _op(*tensors, gate, layout_index, overrides.kernel, only_if_faster)
     return y
 
 
@@ -61,7 +60,7 @@ def _try_pass(
     if activation.name not in _GATES or tensors[0] is None or not tensors[0].is_cuda:
         return False
     options = int(purpose), _GATES[activation.name], _LAYOUTS[layout], overrides.kernel, only_if_faster
-    return bool(_pass_op(*tensors, *options) or (load_missing_kernel() and _pass_op(*tensors, *options)))
+    return bool(launch(_pass_op, *tensors, *options))
 
 
 def _loadable(tensor: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """The fallback: torch's GEMMs, then one gate kernel, or plain torch ops where there is none."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from . import _plain
 from ._arguments import Call
 from ._codegen.activations import Activation
-from ._jit.loading import load_missing_kernel, warn_once
+from ._jit.loading import launch, warn_once
 from ._jit.toolchain import NoKernelError
 from ._layouts import as_split
 from ._library import GATE_INDICES, describe_gpu, native
@@ -26,11 +25,9 @@ def _has_gate_kernel(activation: Activation, tensor: Tensor) -> bool:
 def _try_gate_kernel(name: str, activation: Activation, gate: Tensor, *others: Tensor | None) -> bool:
     if not _has_gate_kernel(activation, gate):
         return False
-    launch = partial(
-        getattr(torch.ops.cutlass_glu, name).default, gate, *others, GATE_INDICES[activation.name]
-    )
+    op = getattr(torch.ops.cutlass_glu, name).default
     try:
-        return bool(launch() or (load_missing_kernel() and launch()))
+        return bool(launch(op, gate, *others, GATE_INDICES[activation.name]))
     except NoKernelError as error:
         warn_once(error)
         return False

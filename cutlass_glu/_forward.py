@@ -1,6 +1,8 @@
 """The forward, on whichever backend takes it."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -11,29 +13,26 @@ from ._jit.toolchain import NoKernelError
 from ._padding import MIN_ROWS_TO_PAD_WEIGHT, as_rows, new_aligned, new_padded, padded, without_padding
 
 
-def _glu(tensors: Tensors, activation: str, layout: str | None, backend: str) -> Tensor:
-    if backend != "fallback":
-        y = _dual_gemm.try_run(tensors, activation, layout, only_if_faster=backend == "auto")
-        if y is not None:
-            return y
-    call = check(tensors, activation, layout)
+def _after_a_refusal(call: Call, backend: str) -> Tensor:
     prepared = _dual_gemm.prepare(call, backend)
     if prepared is None:
         return _fallback.run(call)
-    y = _dual_gemm.try_run(prepared, activation, layout, only_if_faster=False)
+    y = _dual_gemm.try_run(prepared, call.activation.name, call.layout, "dual_gemm")
     if y is None:
         # Only allocating y can have failed. From here, that raises torch's own error.
-        tensors.x.new_empty(call.y_shape)
+        call.tensors.x.new_empty(call.y_shape)
         raise RuntimeError(f"y, of shape {list(call.y_shape)}, could not be allocated")
     return y
 
 
-def glu(tensors: Tensors, activation: str, layout: str | None, backend: str) -> Tensor:
+def glu(tensors: Sequence[Any], activation: str, layout: str | None, backend: str) -> Tensor:
+    """`tensors` are x, w, v, b and c, not yet checked."""
     try:
-        return _glu(tensors, activation, layout, backend)
+        y = _dual_gemm.try_run(tensors, activation, layout, backend)
+        return _after_a_refusal(check(Tensors(*tensors), activation, layout), backend) if y is None else y
     except NoKernelError as error:
         _dual_gemm.report(error, backend)
-    return _fallback.run(check(tensors, activation, layout))
+    return _fallback.run(check(Tensors(*tensors), activation, layout))
 
 
 def glu_into(y: Tensor, call: Call, backend: str, branches: tuple[Tensor, Tensor] | None = None) -> None:

@@ -7,7 +7,7 @@ from ._backend import current_backend, overrides
 from ._codegen.tiles import Pass
 from ._differentiation import may_train, needs_gradients, why_plain
 from ._gates.definition import Gate
-from ._op import forward, run_layer
+from ._op import run_glu, run_layer
 from ._routing import Explanation, route
 
 
@@ -31,13 +31,9 @@ def glu(
         recompute: Keep only the inputs for the backward, which then computes the two branches again.
     """
     activation = name_of(activation)
-    if not recompute and type(x) is Tensor:  # The common case, at the least host time.
-        y: Tensor = forward(x, w, v, b, c, activation, layout)
-        return y
-    recompute = bool(recompute) and may_train()
-    return run_layer(
-        LayerArguments(x, w, v, b, c, None, None, activation, layout, recompute, overrides.backend)
-    )
+    if not (recompute and may_train()):
+        return run_glu((x, w, v, b, c), activation, layout)
+    return run_layer(LayerArguments(x, w, v, b, c, None, None, activation, layout, True, overrides.backend))
 
 
 def gated_mlp(

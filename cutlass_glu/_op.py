@@ -17,6 +17,7 @@ from . import _containers, _forward, _plain
 from ._arguments import AUTOCAST_DEVICES, Call, LayerArguments, Tensors, autocast_dtype, check
 from ._autograd import Layer, Request
 from ._backend import current_backend
+from ._containers import COMMON_TYPES
 from ._differentiation import SUBCLASS, needs_gradients, why_plain
 from ._routing import refusal, route
 from ._steps import LAYER_SCHEMA
@@ -31,6 +32,8 @@ _registrations.define(f"_layer({LAYER_SCHEMA}) -> Tensor", tags=(torch.Tag.pt2_c
 forward, layer = torch.ops.cutlass_glu.forward.default, torch.ops.cutlass_glu._layer.default
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+# A thread has only these while no mode, transform or tracer is active.
+_USUAL_KEYS = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
 _cuda_is_next: dict[int, bool] = {}  # By set of dispatch keys.
 
 
@@ -95,12 +98,38 @@ def _below_autograd(op: Any, keys: DispatchKeySet, arguments: tuple[Any, ...]) -
         return out
 
 
-def run_layer(given: LayerArguments) -> Tensor:
-    """By the public op where that serves, since it takes less host time."""
-    if _containers.holds_any(given.inputs):
+def _nothing_intercepts(tensors: tuple[Any, ...]) -> bool:
+    """Whether the op would go straight to its CUDA kernel: no subclass, mode, trace, cast or gradient."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and COMMON_TYPES.issuperset(map(type, tensors))
+        and tensors[0] is not None
+        and tensors[1] is not None
+        and tensors[0].is_cuda
+        and torch._C._dispatch_tls_local_include_set().raw_repr() | _USUAL_KEYS == _USUAL_KEYS
+        and not torch._C._is_torch_function_mode_enabled()
+        and not torch.is_autocast_enabled("cuda")
+        and not needs_gradients(tensors)
+    )
+
+
+def run_glu(tensors: tuple[Any, ...], activation: str, layout: str | None) -> Tensor:
+    """The public op, less the trip through its Python kernels where nothing could tell."""
+    if _nothing_intercepts(tensors):
+        return _forward.glu(tensors, activation, layout, current_backend())
+    if _containers.holds_any(tensors):
+        given = LayerArguments._make(
+            (*tensors, None, None, activation, layout, False, None, None, None, None)
+        )
         return _containers.run(given, run_layer)
-    is_plain = given.down is None and given.low_x is None and not given.recompute
-    out: Tensor = forward(*given[:5], given.activation, given.layout) if is_plain else layer(*given)
+    y: Tensor = forward(*tensors, activation, layout)
+    return y
+
+
+def run_layer(given: LayerArguments) -> Tensor:
+    if given.down is None and given.low_x is None and not given.recompute:
+        return run_glu(given[:5], given.activation, given.layout)
+    out: Tensor = _containers.run(given, run_layer) if _containers.holds_any(given.inputs) else layer(*given)
     return out
 
 
@@ -108,7 +137,7 @@ def _forward_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
     tensors, activation, layout = _bind(*arguments)
     is_direct = _goes_straight_to_cuda(keys)
     if not is_direct and _containers.holds_any(tensors):
-        return run_layer(LayerArguments(*tensors, None, None, activation, layout, False, None))
+        return run_glu(tensors, activation, layout)
     if needs_gradients(tensors):
         # Its backward is the same on every backend, so none need be recorded.
         return _with_gradients(keys, check(tensors, activation, layout), recompute=False, backend=None)
@@ -171,7 +200,7 @@ def _forward_jagged(_class: Any, _op: Any, _types: Any, arguments: tuple[Any, ..
     tensors, activation, layout = _bind(*arguments)
     if not _containers.is_jagged(tensors.x):
         check(tensors, activation, layout)  # Names the argument that is.
-    return run_layer(LayerArguments(*tensors, None, None, activation, layout, False, None))
+    return run_glu(tensors, activation, layout)
 
 
 torch.library.register_torch_dispatch(forward, NestedTensor, _forward_jagged, lib=_registrations)

@@ -1,7 +1,9 @@
-"""Gives the library the kernel for whose lack it has just declined a call."""
+"""Calls the library, and gives it any kernel for whose lack it declines."""
 
 import threading
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -17,8 +19,8 @@ _warned: set[str] = set()
 _warning_lock = threading.Lock()
 
 
-def load_missing_kernel() -> bool:
-    """False if no kernel was missing. Raises NoKernelError."""
+def _load_missing_kernel() -> bool:
+    """False if no kernel was missing."""
     missing = native.take_missing_kernel()
     if missing is None:
         return False
@@ -41,6 +43,12 @@ def load_missing_kernel() -> bool:
                 _failures[request] = str(error)
             raise NoKernelError(str(error)) from error
     return True
+
+
+def launch(op: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of one of the library's ops: None or False if it declines. Raises NoKernelError."""
+    result = op(*arguments)
+    return op(*arguments) if (result is None or result is False) and _load_missing_kernel() else result
 
 
 def warn_once(error: NoKernelError) -> None:

@@ -13,7 +13,7 @@ from .._differentiation import ORDINARY_TYPES, may_train
 from .._op import run_layer
 from .._padding import ALIGNMENT
 from . import lora, tensor_parallel
-from .linears import does_nothing, has_global_hooks, why_not_plain
+from .linears import does_nothing, has_global_hooks, plain_parameters, why_not_plain
 from .probe import Form
 
 
@@ -21,30 +21,21 @@ def obstacle(projection: nn.Module) -> str | None:
     return lora.why_not_fusable(projection) if lora.is_lora(projection) else why_not_plain(projection)
 
 
-def _arguments(x: Tensor, linears: Sequence[Any], form: Form, recompute: bool) -> LayerArguments:
-    gate = linears[form.gate]
-    v, c = (None, None) if form.layout else (linears[1 - form.gate].weight, linears[1 - form.gate].bias)
+def _arguments(x: Tensor, parameters: Sequence[Any], form: Form, recompute: bool) -> LayerArguments:
+    activation, layout, gate = form
+    (w, b), (v, c) = parameters[gate], (None, None) if layout else parameters[1 - gate]
     recompute = recompute and may_train()
-    return LayerArguments(
-        x,
-        gate.weight,
-        v,
-        gate.bias,
-        c,
-        None,
-        None,
-        form.activation,
-        form.layout,
-        recompute,
-        overrides.backend,
-    )
+    return LayerArguments(x, w, v, b, c, None, None, activation, layout, recompute, overrides.backend)
 
 
 def _gains_from_down(given: LayerArguments, down: Any) -> bool:
     """In inference the op would only call the same GEMM, unless it can pad it."""
-    if why_not_plain(down) or (down.weight.dtype != given.w.dtype) or down.weight.device != given.w.device:
+    if not may_train() and given.w.shape[0] % (2 * ALIGNMENT if given.layout else ALIGNMENT) == 0:
         return False
-    return bool(may_train() or down.weight.shape[1] % ALIGNMENT != 0)
+    return not why_not_plain(down) and (down.weight.dtype, down.weight.device) == (
+        given.w.dtype,
+        given.w.device,
+    )
 
 
 def run_tail(y: Tensor, tail: Sequence[Any]) -> Tensor:
@@ -53,36 +44,58 @@ def run_tail(y: Tensor, tail: Sequence[Any]) -> Tensor:
     return y
 
 
+def _can_take(x: Tensor, weight: Tensor) -> bool:
+    return x.dtype == weight.dtype or autocast_target(x) is not None
+
+
+def _is_dense(x: Any) -> bool:
+    return type(x) in ORDINARY_TYPES and x.layout == torch.strided and not x.is_nested
+
+
+def _adapted_arguments(
+    x: Tensor, projections: Sequence[Any], form: Form, recompute: bool
+) -> LayerArguments | None:
+    linears = [layer.base_layer if lora.is_lora(layer) else layer for layer in projections]
+    given = _arguments(x, [(linear.weight, linear.bias) for linear in linears], form, recompute)
+    if not (_is_dense(x) and _can_take(x, given.w)):
+        return None
+    if term := lora.low_rank_term(projections, x, given.w.dtype):
+        low_v = None if form.layout else term[2 - form.gate]
+        return given._replace(low_x=term[0], low_w=term[1 + form.gate], low_v=low_v)
+    return given
+
+
+def _run_column_parallel(x: Tensor, projections: Sequence[Any], form: Form, recompute: bool) -> Tensor:
+    parameters = [(linear.weight, linear.bias) for linear in projections]
+    return tensor_parallel.between_hooks(
+        projections[0], x, lambda whole: run_layer(_arguments(whole, parameters, form, recompute))
+    )
+
+
 def run_fused(
     x: Any, projections: Sequence[Any], form: Form, tail: Sequence[Any], recompute: bool = False
 ) -> Tensor | None:
-    """The GLU of x, then each module of `tail`; or None, having run nothing, if the op may not stand in."""
+    """The GLU of x, then each module of `tail`; or None, having run nothing, if the op may not stand in.
+
+    Inside a model this code runs from cold caches, at several times its cost in a loop. So the way for plain
+    Linears is kept short.
+    """
     if has_global_hooks():
         return None
-    if any(obstacle(projection) is not None for projection in projections):
-        if not tensor_parallel.are_column_parallel(projections):
-            return None
-        y = tensor_parallel.between_hooks(
-            projections[0], x, lambda whole: run_layer(_arguments(whole, projections, form, recompute))
-        )
-        return run_tail(y, tail)
-
-    is_adapted = any(lora.is_lora(projection) for projection in projections)
-    if (type(x) not in ORDINARY_TYPES or x.layout != torch.strided or x.is_nested) and (
-        is_adapted or not is_jagged(x)
-    ):
+    parameters = [plain_parameters(projection) for projection in projections]
+    if type(parameters[0]) is tuple and type(parameters[-1]) is tuple:
+        is_fit = (_is_dense(x) or is_jagged(x)) and _can_take(x, parameters[0][0])
+        given = _arguments(x, parameters, form, recompute) if is_fit else None
+    elif all(obstacle(projection) is None for projection in projections):
+        given = _adapted_arguments(x, projections, form, recompute)
+    elif tensor_parallel.are_column_parallel(projections):
+        return run_tail(_run_column_parallel(x, projections, form, recompute), tail)
+    else:
         return None
-    linears = [
-        projection.base_layer if lora.is_lora(projection) else projection for projection in projections
-    ]
-    given = _arguments(x, linears, form, recompute)
-    if x.dtype != given.w.dtype and autocast_target(x) is None:
+    if given is None:
         return None
-    if is_adapted and (term := lora.low_rank_term(projections, x, given.w.dtype)):
-        low_v = None if form.layout else term[2 - form.gate]
-        given = given._replace(low_x=term[0], low_w=term[1 + form.gate], low_v=low_v)
 
-    tail = [module for module in tail if not does_nothing(module)]
+    tail = tail and [module for module in tail if not does_nothing(module)]
     if tail and _gains_from_down(given, tail[0]):
         given, tail = given._replace(down=tail[0].weight, down_bias=tail[0].bias), tail[1:]
     return run_tail(run_layer(given), tail)

@@ -1,12 +1,14 @@
 """Decides whether the op may stand in for a module. This runs on each call, also under torch.compile."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as _every_module
 
 from .._arguments import DTYPES
 from .._differentiation import ORDINARY_TYPES
+
+Parameters: TypeAlias = tuple[Tensor, Tensor | None]
 
 SPECIAL_WEIGHT = "has a quantised or otherwise special weight"
 
@@ -30,20 +32,21 @@ def has_global_hooks() -> bool:
     )
 
 
-def why_not_plain(linear: Any) -> str | None:
-    """Why calling it may do more than `F.linear(x, linear.weight, linear.bias)`."""
+def plain_parameters(linear: Any) -> Parameters | str:
+    """The weight and the bias, or why calling it may do more than `F.linear` with them."""
     if type(linear) is not nn.Linear:
         return f"is a {type(linear).__module__}.{type(linear).__name__}, not a plain Linear"
     if is_hooked(linear):
         return "has a hook, or a forward of its own"
-    weight = linear.weight
-    if (
-        type(weight) not in ORDINARY_TYPES
-        or type(linear.bias) not in ORDINARY_TYPES
-        or weight.dtype not in DTYPES
-    ):
+    weight, bias = linear.weight, linear.bias
+    if type(weight) not in ORDINARY_TYPES or type(bias) not in ORDINARY_TYPES or weight.dtype not in DTYPES:
         return SPECIAL_WEIGHT
-    return None
+    return weight, bias
+
+
+def why_not_plain(linear: Any) -> str | None:
+    found = plain_parameters(linear)
+    return found if isinstance(found, str) else None
 
 
 def does_nothing(module: Any) -> bool:

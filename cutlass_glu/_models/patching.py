@@ -41,9 +41,12 @@ class Report:
 def _is_as_traced(block: Any, recipe: Recipe) -> bool:
     for name, kind in recipe.inlined:
         child: Any = getattr(block, name, None)
-        if not isinstance(child, nn.Module) or type(child) is not kind or is_hooked(child):
+        if type(child) is not kind or is_hooked(child):
             return False
-    return all(setting_at(block, path) == value for path, value in recipe.settings)
+    for path, value in recipe.settings:  # noqa: SIM110 (a generator costs host time)
+        if setting_at(block, path) != value:
+            return False
+    return True
 
 
 def _cast_for(linear: nn.Linear, y: Tensor) -> Tensor:
@@ -80,16 +83,22 @@ def _try_fused(block: Any, x: Any) -> Tensor | None:
     autocast = autocast_target(x)
     if x.dtype not in recipe.dtypes or (autocast is not None and autocast not in recipe.autocast_dtypes):
         return None
-    projections = [getattr(block, name) for name in recipe.projections]
-    children = [getattr(block, name) for name in recipe.tail]
-    tail = _with_casts(children, x) if autocast is None else children
+    children = []
+    for name in recipe.projections + recipe.tail:
+        child = getattr(block, name, None)
+        if not isinstance(child, nn.Module):
+            return None
+        children.append(child)
+    count, layout = len(recipe.projections), recipe.form.layout
     if (
-        recipe.form.layout
+        layout
+        and children[0]._forward_hooks
         and not torch.compiler.is_compiling()
-        and tensor_parallel.would_mispair(projections[0], recipe.form.layout, x.dim())
+        and tensor_parallel.would_mispair(children[0], layout, x.dim())
     ):
         raise RuntimeError(f"in this {type(block).__name__}, {tensor_parallel.MISPAIRED}")
-    return None if tail is None else run_fused(x, projections, recipe.form, tail)
+    tail = _with_casts(children[count:], x) if recipe.tail and autocast is None else children[count:]
+    return None if tail is None else run_fused(x, children[:count], recipe.form, tail)
 
 
 def _new_patched(original: Any) -> nn.Module:

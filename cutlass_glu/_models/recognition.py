@@ -28,7 +28,7 @@ class Recipe:
     form: Form
     tail: tuple[str, ...]  # Called in turn on y.
     inlined: tuple[tuple[str, type], ...] = ()  # Children that the op replaces, such as the activation.
-    settings: tuple[tuple[Path, Any], ...] = ()  # What the forward read, as it was then.
+    settings: tuple[tuple[Path, Any], ...] = ()  # What else the forward read, as it was then.
     # Where all this was seen to hold.
     ranks: tuple[int, ...] = ()
     dtypes: tuple[torch.dtype, ...] = ()
@@ -191,9 +191,9 @@ def _recognise_at(block: nn.Module, width: int) -> Recipe:
     autocast_dtypes = tuple(
         half for half in DTYPES[:2] if half in dtypes and holds(dtype=torch.float32, autocast=half)
     )
-    return replace(
-        recipe, settings=tuple(settings.items()), ranks=ranks, dtypes=dtypes, autocast_dtypes=autocast_dtypes
-    )
+    children = {(name,) for name in (*recipe.projections, *recipe.tail, *dict(recipe.inlined))}
+    others = tuple((path, value) for path, value in settings.items() if path not in children)
+    return replace(recipe, settings=others, ranks=ranks, dtypes=dtypes, autocast_dtypes=autocast_dtypes)
 
 
 def recognise(block: nn.Module) -> Recipe:

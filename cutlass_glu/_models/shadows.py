@@ -12,11 +12,15 @@ from torch import Tensor, nn
 Path: TypeAlias = tuple[str, ...]  # Of attributes, from a block.
 
 _ABSENT = "(absent)"
-_PLAIN = (int, float, str, type(None), Enum, torch.dtype, torch.device, list, tuple, dict, set)
+_SCALARS = (int, float, str, type(None), Enum, torch.dtype, torch.device)
 
 
 def comparable(setting: Any) -> Any:
     """In a form that is equal in a copy of the block, and that torch.compile can compare."""
+    if isinstance(setting, MethodType):
+        return setting.__func__
+    if isinstance(setting, _SCALARS):
+        return setting
     if isinstance(setting, nn.Module | Tensor):
         return "(a tensor)" if isinstance(setting, Tensor) else "(a module)"
     if isinstance(setting, partial):
@@ -25,9 +29,7 @@ def comparable(setting: Any) -> Any:
         return tuple((key, comparable(item)) for key, item in setting.items())
     if isinstance(setting, list | tuple | set):
         return tuple(comparable(item) for item in setting)
-    if isinstance(setting, MethodType):
-        return setting.__func__
-    return setting if isinstance(setting, _PLAIN) or callable(setting) else type(setting)
+    return setting if callable(setting) else type(setting)
 
 
 def setting_at(owner: Any, path: Path) -> Any:
@@ -72,7 +74,7 @@ def _noted(read: Callable[[], Any], path: Path, settings: dict[Path, Any]) -> An
     settings.setdefault(path, _ABSENT)
     value = read()
     settings[path] = comparable(value)
-    if isinstance(value, (*_PLAIN, Tensor)) or callable(value):
+    if isinstance(value, (*_SCALARS, list, tuple, dict, set, Tensor)) or callable(value):
         return value
     # Such as a config.
     members = {
