@@ -21,7 +21,11 @@ target_compile_definitions(_native PRIVATE
   "CUTLASS_GLU_CUTLASS_VERSION=\"${CUTLASS_PINNED_VERSION}\"")
 target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
-set_target_properties(cutlass_glu_torch _native PROPERTIES INSTALL_RPATH "$ORIGIN")
+# The bindings share private structs with the library, so LD_LIBRARY_PATH must not lead them to another copy.
+foreach(binding cutlass_glu_torch _native)
+  set_target_properties(${binding} PROPERTIES INSTALL_RPATH "$ORIGIN")
+  target_link_options(${binding} PRIVATE "LINKER:--disable-new-dtags")
+endforeach()
 install(TARGETS cutlass_glu cutlass_glu_torch _native LIBRARY DESTINATION cutlass_glu)
 install(FILES "${CUTLASS_LICENSE}" DESTINATION cutlass_glu RENAME CUTLASS-LICENSE.txt)
 # Users' gates are compiled against the very headers that the library was.

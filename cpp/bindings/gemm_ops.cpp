@@ -31,7 +31,7 @@ std::optional<ForwardArgs> describe(const Tensor& x, const Tensor& w, const Opti
   ForwardArgs args;
   args.dtype = *dtype;
   args.layout = layout;
-  args.activation = gates().front().spellings[0];  // A user's gate has no name here, so callers set an index.
+  args.activation = gates().front().spellings[0];  // Any that the build has. Callers then set an index.
   args.n = merged ? weight_rows / 2 : weight_rows;
   args.k = x.size(x.dim() - 1);
 
@@ -125,8 +125,8 @@ std::optional<Problem> down_problem(const Tensor& dout, const Tensor& down) {
   const auto x = operand_of(dout, dout, extents.m, extents.k),
              w = operand_of(down, dout, extents.k, extents.n);
   if (!x || !w) return std::nullopt;
-  return Problem{*dtype, extents, *x,
-                 *w,     {},      {nullptr, 0, nullptr, nullptr, 1, 0, int(extents.m), int(extents.n)}};
+  return Problem{
+      *dtype, extents, {*x, *w, {}}, {nullptr, 0, nullptr, nullptr, 1, 0, int(extents.m), int(extents.n)}};
 }
 
 // Any pass, into matrices that the caller has allocated. See Traffic for their order.
@@ -148,9 +148,8 @@ bool gemm_pass(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalT
     const auto args =
         describe(*low_x, *low_w, low_v, std::nullopt, std::nullopt, static_cast<Layout>(layout));
     if (!args || !is_like(*low_x, x) || args->m != m || args->n != n) return false;
-    const Problem term = validate_inputs(*args);
     problem->extents.rank = args->k;
-    problem->low_rank = {term.x, term.w, term.v};
+    problem->low_rank = validate_inputs(*args).operands;
   }
   const Target y_target = target_of(y, x, m, n);
   problem->pass = pass;

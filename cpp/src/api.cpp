@@ -30,16 +30,18 @@ Status guarded(Body body) noexcept {
   }
 }
 
-[[noreturn]] void refuse_device(int index) {
+void check_device(int index) {
   const int capability = detail::describe_device(index).capability;
+  if (capability >= detail::min_capability()) return;
   detail::fail(Status::kUnsupportedDevice, "this build has no kernel for compute capability ",
                capability / 10, ".", capability % 10);
 }
 
 detail::Plan plan_on_current_device(const detail::Problem& problem) {
   const int index = detail::current_device_index();
+  check_device(index);
   const auto plan = detail::cached_plan(problem.pass, problem.extents, index);
-  if (!plan) refuse_device(index);
+  if (!plan) detail::fail(Status::kUnsupportedProblem, "y has too many tiles for one launch");
   return *plan;
 }
 
@@ -67,8 +69,7 @@ Status workspace_size(const ForwardArgs& args, size_t* bytes) noexcept {
 Status gate_backward(const GateBackwardArgs& args, Stream stream) noexcept {
   return guarded([&] {
     const detail::GateBackward pass = detail::validate(args);
-    const int index = detail::current_device_index();
-    if (detail::describe_device(index).capability < detail::min_capability()) refuse_device(index);
+    check_device(detail::current_device_index());
     detail::launch(pass, stream);
   });
 }

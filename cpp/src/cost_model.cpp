@@ -150,8 +150,7 @@ double multistage_time(const Plan& plan, const Work& work, const Device& device)
   constexpr double kMultistagePerOutput = 2.5e-4;
 
   const Kernel& kernel = *plan.kernel;
-  const double outputs = kernel.tile_m * kernel.tile_n;
-  const double busy = kernel.tile_k * (kMultistagePerProduct * outputs +
+  const double busy = kernel.tile_k * (kMultistagePerProduct * dual_outputs(kernel) +
                                        kMultistagePerElement * (kernel.tile_m + 2 * kernel.tile_n));
   const double step =
       overlapped(busy / mma_sync_rate(device), kMultistageLatency / (kernel.stages - 1) / work.concurrent);

@@ -13,7 +13,7 @@ namespace cutlass_glu::detail {
 CUTLASS_GLU_API std::optional<Plan> plan_with(const Kernel& kernel, const Extents& extents,
                                               const Device& device);
 
-// The plan with the lowest estimated time; nothing if no kernel of this build runs on the device.
+// The plan with the lowest estimated time; nothing if no kernel of this build can run the problem there.
 CUTLASS_GLU_API std::optional<Plan> best_plan(Pass pass, const Extents& extents, const Device& device);
 
 inline void launch(const Problem& problem, const Plan& plan, Stream stream) {

@@ -14,8 +14,8 @@ constexpr int kMaxBoxedExtent = kMaxExtent - 1024;
 constexpr int kElementBytes = 2;
 // TMA and cp.async both move 16-byte units.
 constexpr int kRowAlignment = 16 / kElementBytes;
-// A tensor map holds strides below 2^40 bytes.
-constexpr int64_t kMaxStride = (int64_t{1} << 40) / kElementBytes - 1;
+// A tensor map holds strides below 2^40 bytes, and an interleaved weight doubles its own.
+constexpr int64_t kMaxStride = (int64_t{1} << 39) / kElementBytes - kRowAlignment;
 
 template <class T>
 constexpr T ceil_div(T a, T b) {
@@ -86,7 +86,7 @@ struct Operands {
 struct Problem {
   DataType dtype;
   Extents extents;
-  Operand x, w, v;
+  Operands operands;
   Output output;
   Pass pass = Pass::kForward;
   Traffic traffic = {};
@@ -96,8 +96,7 @@ struct Problem {
 // Whether the kernels can load `rows` rows of `k` elements in place.
 inline bool is_loadable(const void* data, int64_t rows, int64_t k, int64_t stride) {
   if (rows == 0 || k == 0) return true;
-  // Half the limit, since an interleaved weight doubles its stride.
-  const bool stride_fits = stride >= k && stride <= kMaxStride / 2 && stride % kRowAlignment == 0;
+  const bool stride_fits = stride >= k && stride <= kMaxStride && stride % kRowAlignment == 0;
   return reinterpret_cast<uintptr_t>(data) % 16 == 0 && (rows == 1 || stride_fits);
 }
 

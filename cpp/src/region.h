@@ -8,6 +8,9 @@
 
 namespace cutlass_glu::detail {
 
+// Past any address space, and yet safe from overflow as a count of bytes.
+constexpr int64_t kMaxSpan = int64_t{1} << 60;
+
 struct Region {
   const char* name;
   const void* data;
@@ -28,6 +31,10 @@ inline Region optional_matrix(const char* name, const void* data, int64_t rows, 
   }
   const Region region{name, data, rows, columns, stride};
   if (region.begin() % kElementBytes != 0) fail(Status::kInvalidArgument, name, " has an odd address");
+  if (__int128{rows} * stride > kMaxSpan) {
+    fail(Status::kInvalidArgument, name, " has ", rows, " rows at a stride of ", stride,
+         ", which no memory holds");
+  }
   return region;
 }
 

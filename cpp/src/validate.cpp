@@ -43,6 +43,8 @@ Operand checked_operand(const Region& matrix) {
     fail(Status::kUnsupportedProblem, matrix.name, " has address ", matrix.data, " and a stride of ",
          matrix.stride, " elements; every row must start on a 16-byte boundary");
   }
+  // Nothing is read from an empty matrix, but cp.async still wants its address aligned.
+  if (matrix.columns == 0) return {nullptr, 0};
   // A lone row's stride is never stepped, but a tensor map still wants it aligned.
   return {matrix.data, round_up<int64_t>(matrix.stride, kRowAlignment)};
 }
@@ -70,9 +72,9 @@ void split_merged(Layout layout, Problem& problem) {
   const int64_t gate_row = layout == Layout::kGateLast ? second_row : 0;
   const int64_t value_row = second_row - gate_row;
   const int step = interleaved ? 2 : 1;
-  const Operand merged = problem.w;
-  problem.w = {advance(merged.data, gate_row * merged.stride), merged.stride * step};
-  problem.v = {advance(merged.data, value_row * merged.stride), merged.stride * step};
+  const Operand merged = problem.operands.w;
+  problem.operands.w = {advance(merged.data, gate_row * merged.stride), merged.stride * step};
+  problem.operands.v = {advance(merged.data, value_row * merged.stride), merged.stride * step};
   problem.output.c = advance(problem.output.b, value_row);
   problem.output.b = advance(problem.output.b, gate_row);
   problem.output.bias_stride = step;
@@ -104,9 +106,7 @@ Inputs checked_inputs(const ForwardArgs& args) {
 Problem problem_of(const ForwardArgs& args, const Inputs& inputs) {
   Problem problem{args.dtype,
                   {args.m, args.n, args.k},
-                  checked_operand(inputs.x),
-                  checked_operand(inputs.w),
-                  checked_operand(inputs.v),
+                  {checked_operand(inputs.x), checked_operand(inputs.w), checked_operand(inputs.v)},
                   {nullptr, 0, args.b, args.c, 1, find_gate(args.activation), static_cast<int>(args.m),
                    static_cast<int>(args.n)}};
   if (args.layout != Layout::kSplit) split_merged(args.layout, problem);

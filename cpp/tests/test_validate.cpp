@@ -85,6 +85,13 @@ void test_bad_arguments() {
   EXPECT(refused(with(&A::w_stride, 56), "w_stride is 56"));
   EXPECT(refused(with(&A::y_stride, -24), "y_stride is -24"));
   EXPECT(refused(with(&A::x_stride, INT64_MAX), "x_stride is"));
+  EXPECT(refused(with(&A::x_stride, int64_t{1} << 38), "x_stride is"));
+  EXPECT(refused(with(&A::x_stride, (int64_t{1} << 39) - 1, with(&A::m, 1)), "x_stride is"));
+  EXPECT(refused(with(&A::y_stride, int64_t{1} << 36, with(&A::m, 1 << 28)), "y has 268435456 rows"));
+  for (const int k : {0, 64}) {
+    const A tall = with(&A::n, 1 << 26, with(&A::k, k, merged(Layout::kGateFirst)));
+    EXPECT(refused(with(&A::w_stride, int64_t{1} << 37, tall), "w has 134217728 rows"));
+  }
   EXPECT(refused(with(&A::b, address(4) + 1), "b has an odd address"));
   EXPECT(refused(with(&A::layout, Layout::kGateLast), "v is set"));
   EXPECT(refused(with(&A::c, address(5), merged(Layout::kGateLast)), "c is set"));
@@ -118,9 +125,10 @@ void test_overlap() {
 void test_layouts_are_only_pointers_and_strides() {
   const auto is = [](Layout layout, int gate_row, int value_row, int step) {
     const detail::Problem p = detail::validate(merged(layout));
-    return p.w.data == address(2) + 128 * gate_row && p.v.data == address(2) + 128 * value_row &&
-           p.output.b == address(4) + 2 * gate_row && p.output.c == address(4) + 2 * value_row &&
-           p.w.stride == 64 * step && p.v.stride == 64 * step && p.output.bias_stride == step;
+    return p.operands.w.data == address(2) + 128 * gate_row &&
+           p.operands.v.data == address(2) + 128 * value_row && p.output.b == address(4) + 2 * gate_row &&
+           p.output.c == address(4) + 2 * value_row && p.operands.w.stride == 64 * step &&
+           p.operands.v.stride == 64 * step && p.output.bias_stride == step;
   };
   EXPECT(is(Layout::kGateFirst, 0, 24, 1));
   EXPECT(is(Layout::kGateLast, 24, 0, 1));

@@ -1,6 +1,7 @@
 // The fused gated linear unit:  y = act(x w^T + b) * (x v^T + c).
 //
-// Every function is thread-safe. None throws, exits, synchronises or allocates device memory.
+// Every function is thread-safe. None throws, exits, synchronises or allocates device memory. CUDA itself may
+// do the last two when it loads a kernel at its first launch, unless CUDA_MODULE_LOADING=EAGER is set.
 #pragma once
 
 #include <cstddef>

@@ -27,6 +27,12 @@ CUTLASS_DEVICE int read_lane() {
   return lane;
 }
 
+template <class Element>
+CUTLASS_DEVICE uint32_t round_pair(const cutlass::Array<float, 2>& pair) {
+  const auto rounded = cutlass::NumericArrayConverter<Element, float, 2>{}(pair);
+  return reinterpret_cast<const uint32_t&>(rounded);
+}
+
 CUTLASS_DEVICE bool has_bias(const Output& output) { return output.b || output.c; }
 
 // The biases of a warp's columns, spread over its lanes.
@@ -137,8 +143,7 @@ class WarpEpilogue {
         y[0] = Gate::template visit<FastMath>(accumulators[gate], accumulators[value], bias.x, bias.y);
         y[1] =
             Gate::template visit<FastMath>(accumulators[gate + 1], accumulators[value + 1], bias.z, bias.w);
-        const auto pair = cutlass::NumericArrayConverter<Element, float, 2>{}(y);
-        results.pairs[half][group] = reinterpret_cast<const uint32_t&>(pair);
+        results.pairs[half][group] = round_pair<Element>(y);
       }
     }
   }

@@ -22,7 +22,7 @@ class TileOrder {
     const int rows = plan.tile_rows;
     columns_ = plan.tile_columns;
     count_ = rows * columns_;
-    const int height = std::min(plan.group_m, rows);
+    const int height = plan.group_m;
     full_groups_ = rows / height;
     group_tiles_ = cutlass::FastDivmod(height * columns_);
     height_ = cutlass::FastDivmod(height);

@@ -87,7 +87,8 @@ class TrainingEpilogue {
         differentiate(gate, loaded(0), loaded(1), product(0), results);
       }
       CUTE_UNROLL
-      for (int index = 0; index < Traffic::kWrites; ++index) written[index].pairs[i] = round(results[index]);
+      for (int index = 0; index < Traffic::kWrites; ++index)
+        written[index].pairs[i] = round_pair<Element>(results[index]);
     }
     mover.send(box, written, lane);
   }
@@ -123,11 +124,6 @@ class TrainingEpilogue {
       return cutlass::NumericArrayConverter<float, Element, 2>{}(
           reinterpret_cast<const cutlass::Array<Element, 2>&>(pair));
     }
-  }
-
-  CUTLASS_DEVICE static uint32_t round(const Pair& pair) {
-    const auto rounded = cutlass::NumericArrayConverter<Element, float, 2>{}(pair);
-    return reinterpret_cast<const uint32_t&>(rounded);
   }
 
   template <class Gate>

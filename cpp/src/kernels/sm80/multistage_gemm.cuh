@@ -59,8 +59,8 @@ struct MultistageGemm {
   };
 
   static Params make_params(const Problem& problem, const Plan& plan) {
-    return {problem.x,      problem.w,       problem.v,
-            problem.output, TileOrder(plan), static_cast<int>(problem.extents.k),
+    return {problem.operands.x, problem.operands.w, problem.operands.v,
+            problem.output,     TileOrder(plan),    static_cast<int>(problem.extents.k),
             problem.traffic};
   }
 

@@ -6,6 +6,7 @@
 #include <cute/arch/copy_sm90_desc.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "kernels/sm90/stores.cuh"
 #include "kernels/sm90/tensor_map.h"
 #include "kernels/training_epilogue.cuh"
 
@@ -87,7 +88,7 @@ class BoxMover {
   CUTLASS_DEVICE void send(unsigned box, const BoxFragment* fragments, int lane) {
     const Corner corner = Grid::corner(first_, box);
     const bool all_by_tma = corner.column < params_.all_by_tma;
-    drain();
+    drain_stores();
     CUTE_UNROLL
     for (int i = 0; i < Traffic::kWrites; ++i) storage_.boxes[i].write(fragments[i], lane);
     cute::tma_store_fence();
@@ -101,12 +102,6 @@ class BoxMover {
       }
     }
     if (!all_by_tma) store_each_its_own_way(corner);
-  }
-
-  // Returns once the boxes to send may be written again, or the block may exit.
-  CUTLASS_DEVICE static void drain() {
-    cute::tma_store_wait<0>();
-    __syncwarp();
   }
 
  private:

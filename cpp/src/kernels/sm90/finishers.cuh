@@ -46,7 +46,7 @@ class ForwardFinisher {
   // The plan may use only `rows` rows from the warp's first on, and `columns` columns.
   template <class Accumulators>
   CUTLASS_DEVICE void finish(const Accumulators& accumulators, int rows, int columns) {
-    drain();
+    drain_stores();
     const auto results = epilogue_.apply_gate(accumulators);
     if (params_.stores_by_tma) {
       Store::store(params_.y_map, storage_.store, results, first_.row, first_.column, rows);
@@ -54,8 +54,6 @@ class ForwardFinisher {
       epilogue_.store(results, first_.row, rows, columns);
     }
   }
-
-  CUTLASS_DEVICE static void drain() { Store::drain(); }
 
  private:
   const Params& params_;
@@ -87,11 +85,9 @@ class TrainingFinisher {
   // Training plans use the whole tile.
   template <class Accumulators>
   CUTLASS_DEVICE void finish(Accumulators& accumulators, int, int) {
-    drain();
+    drain_stores();
     epilogue_.run(accumulators, mover_, storage_.boxes);
   }
-
-  CUTLASS_DEVICE static void drain() { Mover::drain(); }
 
  private:
   Storage& storage_;

@@ -202,7 +202,7 @@ struct PersistentGemm {
 
       finisher.finish(accumulators, params.tile_m - 16 * warp, params.tile_n);
     }
-    Finisher::drain();
+    drain_stores();
   }
 };
 

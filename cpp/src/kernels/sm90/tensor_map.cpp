@@ -54,10 +54,7 @@ CUtensorMap make_map(const Operand& matrix, int64_t rows, int64_t columns, int b
   return map;
 }
 
-}  // namespace
-
-Inputs make_inputs(const Problem& problem, const Plan& plan) {
-  const Extents& extents = problem.extents;
+Inputs inputs_of(const Operands& operands, const Extents& extents, const Plan& plan) {
   // Longer reads suit DRAM, but add to the traffic between the halves of L2 where data is read again.
   const auto promotion =
       plan.streams_weights ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
@@ -69,24 +66,28 @@ Inputs make_inputs(const Problem& problem, const Plan& plan) {
     return Input{map(box_rows), edge ? map(edge) : CUtensorMap{}, operand, rows, box_rows, edge > 0,
                  read_once};
   };
-  Inputs inputs{{input(problem.x, extents.m, plan.tile_m / plan.kernel->cluster.n, false)},
+  Inputs inputs{{input(operands.x, extents.m, plan.tile_m / plan.kernel->cluster.n, false)},
                 static_cast<int>(ceil_div<int64_t>(extents.k, kTileK))};
-  if (problem.pass == Pass::kDown) {
-    inputs.each[kW].map = make_map(problem.w, extents.k, extents.n, kTileK, kTileK);
+  if (plan.kernel->pass == Pass::kDown) {
+    inputs.each[kW].map = make_map(operands.w, extents.k, extents.n, kTileK, kTileK);
     inputs.each[kW].rows = extents.n;
   } else {
-    inputs.each[kW] = input(problem.w, extents.n, plan.tile_n, plan.streams_weights);
-    inputs.each[kV] = input(problem.v, extents.n, plan.tile_n, plan.streams_weights);
+    inputs.each[kW] = input(operands.w, extents.n, plan.tile_n, plan.streams_weights);
+    inputs.each[kV] = input(operands.v, extents.n, plan.tile_n, plan.streams_weights);
   }
   return inputs;
 }
 
+}  // namespace
+
+Inputs make_inputs(const Problem& problem, const Plan& plan) {
+  return inputs_of(problem.operands, problem.extents, plan);
+}
+
 Inputs make_low_rank_inputs(const Problem& problem, const Plan& plan) {
-  if (problem.extents.rank == 0) return {};
-  Problem term = problem;
-  term.extents.k = problem.extents.rank;
-  term.x = problem.low_rank.x, term.w = problem.low_rank.w, term.v = problem.low_rank.v;
-  return make_inputs(term, plan);
+  const Extents& extents = problem.extents;
+  return extents.rank == 0 ? Inputs{}
+                           : inputs_of(problem.low_rank, {extents.m, extents.n, extents.rank}, plan);
 }
 
 CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_rows, int box_columns) {

@@ -6,7 +6,8 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/swizzle.hpp>
 
-#include "kernels/epilogue.cuh"
+#include "kernels/box.cuh"
+#include "kernels/sm90/stores.cuh"
 #include "kernels/sm90/tensor_map.h"
 
 namespace cutlass_glu::detail::sm90 {
@@ -25,18 +26,12 @@ struct TileStore {
   };
 
   static bool can_store(const Output& output) {
-    return reinterpret_cast<uintptr_t>(output.y) % 16 == 0 &&
-           (output.stride | output.n) % kRowAlignment == 0 && std::max(output.m, output.n) <= kMaxBoxedExtent;
+    return has_aligned_rows({output.y, output.stride}) && output.n % kRowAlignment == 0 &&
+           std::max(output.m, output.n) <= kMaxBoxedExtent;
   }
 
   static CUtensorMap make_map(const Output& output) {
     return make_box_map({output.y, output.stride}, output, 16, 8 * kBoxGroups);
-  }
-
-  // Returns once the storage may be written again, or the block may exit.
-  CUTLASS_DEVICE static void drain() {
-    cute::tma_store_wait<0>();
-    __syncwarp();
   }
 
   // Stores the blocks that start within `rows` rows. TMA drops whatever lies outside y.
@@ -46,7 +41,7 @@ struct TileStore {
     const int lane = read_lane();
     CUTE_UNROLL
     for (int block = 0; block < Epilogue::kBlocks; ++block) {
-      if (block >= kBuffers) drain();
+      if (block >= kBuffers) drain_stores();
       auto& boxes = storage.boxes[block % kBuffers];
       CUTE_UNROLL
       for (int group = 0; group < kGroups; group += 2) {
