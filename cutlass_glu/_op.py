@@ -19,6 +19,7 @@ from ._autograd import Layer, Request
 from ._backend import current_backend
 from ._containers import COMMON_TYPES
 from ._differentiation import SUBCLASS, needs_gradients, why_plain
+from ._padding import ALIGNMENT
 from ._routing import refusal, route
 from ._steps import LAYER_SCHEMA
 
@@ -124,6 +125,11 @@ def run_glu(tensors: tuple[Any, ...], activation: str, layout: str | None) -> Te
         return _containers.run(given, run_layer)
     y: Tensor = forward(*tensors, activation, layout)
     return y
+
+
+def gains_from_down(trains: bool, n: int) -> bool:
+    """In inference `_layer` would only call the same GEMM, unless it can pad it."""
+    return trains or n % ALIGNMENT != 0
 
 
 def run_layer(given: LayerArguments) -> Tensor:

@@ -1,8 +1,10 @@
+import functools
 import itertools
 
 import pytest
 import torch
 from families import TOKENS, causal
+from launches import require
 from support import (
     HALVES,
     LAYOUTS,
@@ -109,6 +111,46 @@ def test_variants_run_unfused_with_a_reason(settings, reason):
     assert [reason in text for text in patch(model).skipped.values()] == [True, True]
 
 
+def test_a_replaced_forward_is_not_bypassed(monkeypatch):
+    kind, model = peft.tuners.lora.Linear, adapted(causal("llama")[0])
+    patch(model)
+    original = kind.forward
+    monkeypatch.setattr(kind, "forward", functools.wraps(original)(lambda self, x: 2 * original(self, x)))
+    assert_as_unpatched(model, 0, with_term=False)
+
+
+def test_an_older_peft_is_skipped():
+    model = adapted(causal("llama")[0])
+    for module in model.modules():
+        vars(module).pop("lora_variant", None)
+    assert ["before 0.16" in reason for reason in patch(model).skipped.values()] == [True, True]
+
+
+def test_float32_adapters_do_not_train_in_float16():
+    model = adapted(causal("llama")[0].half())
+    patch(model)
+    with torch.no_grad(), recorded_layers() as calls:
+        model(TOKENS)
+    assert len(calls) == 2
+    assert_as_unpatched(model, 0, with_term=False)
+
+
+def test_two_float16_adapters_under_bfloat16_autocast():
+    model = adapted(causal("llama")[0])
+    model.add_adapter("second", peft.LoraConfig(r=4, target_modules=GATE_AND_UP, init_lora_weights=False))
+    model.base_model.set_adapter(["default", "second"])
+    block, x = (
+        model.half().base_model.model.model.layers[0].mlp,
+        torch.randn(9, model.config.hidden_size).half(),
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = block(x)
+        patch(block)
+        with recorded_layers() as calls:
+            assert distance(block(x), expected.double()) < 0.02
+    assert len(calls) == 1
+
+
 def test_an_adapted_block_compiles_whole():
     model, graphs = adapted(causal("llama")[0], "all-linear").train(), []
     expected = loss_and_gradients(model)
@@ -182,8 +224,7 @@ def test_gradcheck(layout, down, recompute):
     "kernel", [name for name in kernels_for(Pass.FORWARD, Pass.SAVE) if "pingpong" in name]
 )
 def test_every_kernel_that_takes_the_term(kernel):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("this kernel needs Hopper")
+    require(kernel)
     cases = [(300, 256, 520, 16), (1, 8, 33, 8), (4500, 520, 3001, 136), (129, 64, 100, 64)]
     for (m, k, n, rank), dtype, layout in zip(cases, itertools.cycle(HALVES), LAYOUTS):
         tensors = layer(m, k + rank, n, "cuda", dtype)

@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 import types
 
@@ -169,6 +170,7 @@ class Block(nn.Module):
 
 def swiglu(block, x):
     y = block.q(x) * block.act(block.p(x) * block.scale * block.config.factor * getattr(block, "later", 1))
+    y = y * getattr(block.q, "multiplier", 1)
     return block.out(y if block.mask is None else y * block.mask)
 
 
@@ -200,6 +202,12 @@ NOT_QUITE = {
     "squeeze": lambda m, x: (m.act(m.p(x)) * m.q(x)).squeeze(0),
     "branch on the length": lambda m, x: swiglu(m, x) * 2 if x.shape[1] == 1 else swiglu(m, x),
     "branch on the size": lambda m, x: swiglu(m, x) * 2 if x.numel() // 8 > 16384 else swiglu(m, x),
+    "branch on an int": lambda m, x: swiglu(m, x) * 2 if int(x.shape[1]) > 4096 else swiglu(m, x),
+    "branch on a shift": lambda m, x: swiglu(m, x) * 2 if x.shape[1] >> 12 else swiglu(m, x),
+    "another without gradients": lambda m, x: m.out(
+        m.act(m.p(x)) * m.q(x) if torch.is_grad_enabled() else m.p(x) * m.act(m.q(x))
+    ),
+    "another if x is trained": lambda m, x: swiglu(m, x) * 2 if x.requires_grad else swiglu(m, x),
     "appends": lambda m, x: m.seen.append(1) or swiglu(m, x),
     "no NaN": lambda m, x: m.out(m.act(m.p(x).nan_to_num()) * m.q(x)),
     "frozen down": lambda m, x: torch.no_grad()(m.out)(m.act(m.p(x)) * m.q(x)),
@@ -264,6 +272,9 @@ CHANGES = {
     "parametrised": lambda block, name: nn.utils.parametrize.register_parametrization(
         getattr(block, name), "weight", Halved()
     ),
+    "sparse": lambda block, name: setattr(
+        getattr(block, name), "weight", nn.Parameter(getattr(block, name).weight.detach().to_sparse_csr())
+    ),
     "offloaded": offload,
     "quantised": quantise,
 }
@@ -289,6 +300,7 @@ def test_a_linear_that_changes_after_patching_is_never_bypassed(change, name):
         lambda block: setattr(block, "scale", 2.0),
         lambda block: setattr(block, "scale", torch.rand(16)),
         lambda block: setattr(block, "later", 2),
+        lambda block: setattr(block.q, "multiplier", 2),
         lambda block: setattr(block, "mask", torch.rand(16)),
         lambda block: setattr(block.config, "factor", 0.5),
         lambda block: setattr(block, "act", nn.ReLU()),
@@ -316,6 +328,20 @@ def test_a_new_layer_or_forward_is_seen(monkeypatch):
         monkeypatch.setattr(Block, "forward", lambda _, x: x)
         assert block(x) is x
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.SiLU])
+def test_a_forward_that_is_replaced_on_a_childs_class_is_seen(monkeypatch, kind):
+    block, x, original = Block(swiglu), torch.randn(5, 8), kind.forward
+    assert patch(block).patched == [""]
+    monkeypatch.setattr(kind, "forward", functools.wraps(original)(lambda self, x: original(self, x) + 1))
+    assert torch.equal(block(x), swiglu(block, x))
+    assert patch(block).patched == []
+
+
+def test_a_test_of_a_childs_type_is_not_misread():
+    block = Block(lambda m, x: swiglu(m, x) * (2 if type(m.act) is nn.SiLU else 1))
+    assert patch(block).patched == []
 
 
 def clamps_float16(block, x):

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments import LayerArguments, autocast_target
+from .._arguments import LayerArguments, autocast_dtype, autocast_target
 from .._backend import overrides
 from .._containers import is_jagged
 from .._differentiation import ORDINARY_TYPES, may_train
-from .._op import run_layer
-from .._padding import ALIGNMENT
+from .._op import gains_from_down, run_layer
 from . import lora, tensor_parallel
 from .linears import does_nothing, has_global_hooks, plain_parameters, why_not_plain
 from .probe import Form
@@ -28,9 +27,8 @@ def _arguments(x: Tensor, parameters: Sequence[Any], form: Form, recompute: bool
     return LayerArguments(x, w, v, b, c, None, None, activation, layout, recompute, overrides.backend)
 
 
-def _gains_from_down(given: LayerArguments, down: Any) -> bool:
-    """In inference the op would only call the same GEMM, unless it can pad it."""
-    if not may_train() and given.w.shape[0] % (2 * ALIGNMENT if given.layout else ALIGNMENT) == 0:
+def _takes_down(given: LayerArguments, down: Any) -> bool:
+    if not gains_from_down(may_train(), given.w.shape[0] // (2 if given.layout else 1)):
         return False
     return not why_not_plain(down) and (down.weight.dtype, down.weight.device) == (
         given.w.dtype,
@@ -59,7 +57,12 @@ def _adapted_arguments(
     given = _arguments(x, [(linear.weight, linear.bias) for linear in linears], form, recompute)
     if not (_is_dense(x) and _can_take(x, given.w)):
         return None
-    if term := lora.low_rank_term(projections, x, given.w.dtype):
+    autocast = autocast_target(x)
+    dtype = autocast_dtype(given.w, autocast)
+    # In float16, the adapters' gradients would underflow or overflow where PEFT's own do not.
+    if dtype == torch.float16 and autocast is None and lora.trains_wider_adapters(projections, dtype):
+        return None
+    if term := lora.low_rank_term(projections, x, dtype):
         low_v = None if form.layout else term[2 - form.gate]
         return given._replace(low_x=term[0], low_w=term[1 + form.gate], low_v=low_v)
     return given
@@ -96,6 +99,6 @@ def run_fused(
         return None
 
     tail = tail and [module for module in tail if not does_nothing(module)]
-    if tail and _gains_from_down(given, tail[0]):
+    if tail and _takes_down(given, tail[0]):
         given, tail = given._replace(down=tail[0].weight, down_bias=tail[0].bias), tail[1:]
     return run_tail(run_layer(given), tail)

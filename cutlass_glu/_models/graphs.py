@@ -11,8 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from .._arguments import DTYPES
-from .._op import forward, layer
-from .._padding import ALIGNMENT
+from .._op import forward, gains_from_down, layer
 from .probe import Form, Probe
 
 _PRODUCTS = (
@@ -187,7 +186,6 @@ def _can_replace(nodes: set[fx.Node]) -> bool:
 
 
 def _down_after(root: fx.Node, nodes: set[fx.Node]) -> _Linear | None:
-    """In inference the op would only call the same GEMM, unless it can pad it."""
     y = _example(root)
     down = _as_linear(next(iter(root.users))) if len(root.users) == 1 else None
     if (
@@ -197,7 +195,7 @@ def _down_after(root: fx.Node, nodes: set[fx.Node]) -> _Linear | None:
         or not _can_replace(nodes | {*down.nodes})
     ):
         return None
-    return down if _example(down.nodes[-1]).requires_grad or _present_width(y) % ALIGNMENT != 0 else None
+    return down if gains_from_down(_example(down.nodes[-1]).requires_grad, _present_width(y)) else None
 
 
 def _fuse_at(root: fx.Node) -> bool:

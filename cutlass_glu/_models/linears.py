@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _every_module
 
@@ -11,6 +12,16 @@ from .._differentiation import ORDINARY_TYPES
 Parameters: TypeAlias = tuple[Tensor, Tensor | None]
 
 SPECIAL_WEIGHT = "has a quantised or otherwise special weight"
+REPLACED_FORWARD = "is of a class whose forward has been replaced"
+
+
+def has_its_own_forward(kind: Any) -> bool:
+    """Whether that was written in the class's own module. A wrapper can copy its name, but not its file."""
+    code = getattr(kind.forward, "__code__", None)
+    return code is not None and code.co_filename.endswith(kind.__module__.replace(".", "/") + ".py")
+
+
+_LINEAR_FORWARD = nn.Linear.forward if has_its_own_forward(nn.Linear) else None
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -38,8 +49,15 @@ def plain_parameters(linear: Any) -> Parameters | str:
         return f"is a {type(linear).__module__}.{type(linear).__name__}, not a plain Linear"
     if is_hooked(linear):
         return "has a hook, or a forward of its own"
+    if nn.Linear.forward is not _LINEAR_FORWARD:
+        return REPLACED_FORWARD
     weight, bias = linear.weight, linear.bias
-    if type(weight) not in ORDINARY_TYPES or type(bias) not in ORDINARY_TYPES or weight.dtype not in DTYPES:
+    if (
+        type(weight) not in ORDINARY_TYPES
+        or type(bias) not in ORDINARY_TYPES
+        or weight.dtype not in DTYPES
+        or weight.layout != torch.strided
+    ):
         return SPECIAL_WEIGHT
     return weight, bias
 

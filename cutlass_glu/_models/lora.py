@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._padding import ALIGNMENT
-from .linears import is_hooked, why_not_plain
+from .linears import REPLACED_FORWARD, has_its_own_forward, is_hooked, why_not_plain
 
 
 def is_lora(module: object) -> bool:
@@ -24,6 +24,10 @@ def _active_adapters(module: Any) -> list[str]:
 def why_not_fusable(layer: Any) -> str | None:
     if is_hooked(layer):  # That is also how a batch with mixed adapters is routed.
         return "has a hook, or a forward of its own"
+    if not has_its_own_forward(type(layer)):
+        return REPLACED_FORWARD
+    if not hasattr(layer, "lora_variant"):
+        return "is from a peft before 0.16"
     if layer.disable_adapters and layer.merged:
         return "has merged adapters that its next call is to unmerge"
     for name in _active_adapters(layer):
@@ -32,6 +36,11 @@ def why_not_fusable(layer: Any) -> str | None:
         if why_not_plain(layer.lora_B[name]) or layer.lora_B[name].bias is not None:
             return "has an adapter whose lora_B has a bias, or is no plain Linear"
     return why_not_plain(layer.base_layer)
+
+
+def trains_wider_adapters(projections: Sequence[Any], dtype: torch.dtype) -> bool:
+    factors = [layer.lora_B[name].weight for layer in projections for name in _active_adapters(layer)]
+    return torch.is_grad_enabled() and any(factor.dtype != dtype for factor in factors)
 
 
 def low_rank_term(projections: Sequence[Any], x: Tensor, dtype: torch.dtype) -> list[Tensor]:
@@ -49,7 +58,7 @@ def low_rank_term(projections: Sequence[Any], x: Tensor, dtype: torch.dtype) -> 
                 inputs[first.weight.dtype] = layer._cast_input_dtype(x, first.weight.dtype)
             # In PEFT's order, so that dropout draws the same masks.
             reduced.append(first(layer.lora_dropout[name](inputs[first.weight.dtype])) * layer.scaling[name])
-            own.append(layer.lora_B[name].weight)
+            own.append(layer.lora_B[name].weight.to(dtype))
         factors.append(own)
     if not reduced:
         return []
@@ -62,7 +71,7 @@ def low_rank_term(projections: Sequence[Any], x: Tensor, dtype: torch.dtype) -> 
         if not own:
             term.append(term[0].new_zeros(layer.out_features, rank))
             continue
-        factor = (own[0] if len(own) == 1 else torch.cat(own, dim=1)).to(dtype)
+        factor = own[0] if len(own) == 1 else torch.cat(own, dim=1)
         term.append(F.pad(factor, (start, rank - start - factor.shape[1])))
         start += factor.shape[1]
     return term

@@ -12,12 +12,12 @@ _ALLOWED = {*_ARITHMETIC.split(), *COPIES}
 _CUTS = {"slice": 1, "select": 1, "squeeze": 1, "unbind": 1, "split": 2, "split_with_sizes": 2}
 
 
-def name_of(op: Any) -> str:
+def stem_of(op: Any) -> str:
     return str(op.overloadpacket.__name__).removesuffix("_")
 
 
 def is_elementwise(op: Any, args: Sequence[Any], token_dims: int) -> bool:
-    name = name_of(op)
+    name = stem_of(op)
     if name not in _CUTS:
         return name in _ALLOWED or (op.is_view and name not in ("as_strided", "unfold"))
     dim = args[_CUTS[name]] if len(args) > _CUTS[name] else 0

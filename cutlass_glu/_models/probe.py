@@ -55,10 +55,10 @@ class Probe(TorchDispatchMode):
         return any(tensor is cast and source is given for cast, given in self._casts)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, has_gradients: bool = True) -> Iterator[None]:
         with (
             torch.inference_mode(False),
-            torch.enable_grad(),
+            torch.set_grad_enabled(has_gradients),
             torch._C._DisableAutocast(),
             self._counts,
             self,
@@ -98,7 +98,7 @@ class Probe(TorchDispatchMode):
             return op(*args, **kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         derived = [id(tensor) in self._derived for tensor in tensors]
-        name = op_rules.name_of(op)
+        name = op_rules.stem_of(op)
         is_cast = name == "_to_copy"  # What becomes of its result is for the caller to judge.
         if not (
             is_cast or (tensors and all(derived) and op_rules.is_elementwise(op, args, len(self.leading)))
@@ -133,8 +133,10 @@ class Probe(TorchDispatchMode):
 
     def _agrees(self, y: Tensor, exact: Tensor, value: Tensor) -> bool:
         # Wide enough for code that works in float32, and far too narrow for the other GELU.
-        if not (y.requires_grad and ((y - exact).abs() <= 1e-5 * exact.abs() + 2e-6 * value.abs()).all()):
+        if not ((y - exact).abs() <= 1e-5 * exact.abs() + 2e-6 * value.abs()).all():
             return False
+        if not y.requires_grad:
+            return not exact.requires_grad
         # With a weight that keeps every gradient of order one.
         weight = 1 / (1 + value.detach().abs())
         found, expected = (

@@ -5,7 +5,7 @@ hook fires, and the module may be on any device.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .._arguments import AUTOCAST_DEVICES, DTYPES
 from .probe import Form, Probe
-from .shadows import Path, comparable, run_noting_settings, shadow_of, stand_in
+from .shadows import Path, comparable, noting_settings, shadow_of, stand_in
 
 _RANKS = (3, 2, 4)
 
@@ -27,7 +27,7 @@ class Recipe:
     projections: tuple[str, ...]  # In the order of their calls.
     form: Form
     tail: tuple[str, ...]  # Called in turn on y.
-    inlined: tuple[tuple[str, type], ...] = ()  # Children that the op replaces, such as the activation.
+    inlined: tuple[tuple[str, type[nn.Module]], ...] = ()  # Children that the op replaces, such as the activation.
     settings: tuple[tuple[Path, Any], ...] = ()  # What else the forward read, as it was then.
     # Where all this was seen to hold.
     ranks: tuple[int, ...] = ()
@@ -42,7 +42,8 @@ class NoGluError(Exception):
 class _Conditions(NamedTuple):
     width: int
     rank: int = _RANKS[0]
-    training: bool = False
+    training: bool = False  # Then x needs a gradient too.
+    has_gradients: bool = True
     dtype: torch.dtype = torch.float64  # Of x and the weights.
     autocast: torch.dtype | None = None
 
@@ -97,9 +98,9 @@ class _Trace:
         self.probe = Probe(
             conditions.rank, width, conditions.autocast or conditions.dtype, 2 + conditions.training
         )
-        self.x = self.probe.draw(conditions.width).to(conditions.dtype)
+        self.x = self.probe.draw(conditions.width).to(conditions.dtype).requires_grad_(conditions.training)
         self.projections: list[str] = []
-        self.inlined: list[tuple[str, type]] = []
+        self.inlined: list[tuple[str, type[nn.Module]]] = []
         self.tail: list[str] = []
         self.form: Form | None = None
         self.latest: Any = None  # The output of the tail so far.
@@ -112,7 +113,8 @@ class _Trace:
         is_y = (taker,) == (self.known.tail or (None,))[:1] and isinstance(y, Tensor)
         return self.known.form if is_y and (y.dtype == self.probe.dtype or is_undone) else None
 
-    def call(self, name: str, child: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, name: str, shadow: Any, *args: Any, **kwargs: Any) -> Any:
+        child: Any = self.block._modules[name]
         if kwargs or len(args) != 1:
             raise NoGluError(f"it gives {name} more than a tensor")
         if _modes() != self.modes:
@@ -134,18 +136,24 @@ class _Trace:
         if _has_state(child) or child._modules:
             raise NoGluError(f"what reaches {name} is no GLU with a known activation")
         self.inlined.append((name, type(child)))
-        return run_noting_settings(child, given, (name,), self.settings)
+        self.settings[name, "forward"] = type(child).forward
+        return type(child).forward(shadow, given)
 
     def _forward(self) -> bool:
         """Whether it returned the tail's result, and left the block as it was."""
         shadow = shadow_of(self.block, self.conditions.training, self.conditions.dtype)
-        for name, child in shadow._modules.items():
-            if child is not None:
-                stand_in(child, partial(self.call, name, child))
+        children = {name: child for name, child in shadow._modules.items() if child is not None}
+        for name, child in children.items():
+            stand_in(child, partial(self.call, name, child))
         before, contents = dict(vars(shadow)), comparable(vars(shadow))
-        with self.probe.running(), _autocast(self.conditions.autocast):
+        # Watching a child changes its type, which the forward may test. So the first trace does not.
+        watched = {(name,): child for name, child in children.items() if self.known} | {(): shadow}
+        with self.probe.running(self.conditions.has_gradients), _autocast(self.conditions.autocast):
             self.modes = _modes()
-            out = run_noting_settings(shadow, self.x, (), self.settings)
+            with ExitStack() as stack:
+                for path, module in watched.items():
+                    stack.enter_context(noting_settings(module, path, self.settings))
+                out = type(self.block).forward(shadow, self.x)
             if not self.form:
                 self.form, self.latest = self.identify(out, None), out
         is_same = contents == comparable(vars(shadow)) and all(
@@ -186,6 +194,8 @@ def _recognise_at(block: nn.Module, width: int) -> Recipe:
 
     if not holds(training=True):
         raise NoGluError("it computes something else in training, or for other sizes")
+    if not holds(has_gradients=False):
+        raise NoGluError("it computes something else without gradients")
     ranks = tuple(rank for rank in _RANKS if rank == _RANKS[0] or holds(rank=rank))
     dtypes = tuple(dtype for dtype in DTYPES if dtype == torch.float64 or holds(dtype=dtype))
     autocast_dtypes = tuple(

@@ -1,6 +1,7 @@
 """Copies of a module's structure, on which its forward can run without touching the module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum
 from functools import partial
 from types import MethodType
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 Path: TypeAlias = tuple[str, ...]  # Of attributes, from a block.
 
 _ABSENT = "(absent)"
+_CALLS = ("_compiled_call_impl", "forward")  # The first stands for the whole call, hooks included.
 _SCALARS = (int, float, str, type(None), Enum, torch.dtype, torch.device)
 
 
@@ -64,12 +66,11 @@ def shadow_of(module: nn.Module, training: bool, dtype: torch.dtype, is_child: b
 
 
 def stand_in(shadow: nn.Module, call: Callable[..., Any]) -> None:
-    """The first takes the place of the whole call, hooks included."""
-    vars(shadow).update(_compiled_call_impl=call, forward=call)
+    vars(shadow).update(dict.fromkeys(_CALLS, call))
 
 
 def _noted(read: Callable[[], Any], path: Path, settings: dict[Path, Any]) -> Any:
-    if path[-1].startswith("__") or path[-1] == "training":
+    if path[-1].startswith("__") or path[-1] in ("training", *_CALLS):
         return read()
     settings.setdefault(path, _ABSENT)
     value = read()
@@ -89,8 +90,9 @@ class _Unannounced(nn.Module):
         """Keeps the subclass out of any registry that its other base has."""
 
 
-def run_noting_settings(shadow: Any, x: Tensor, path: Path, settings: dict[Path, Any]) -> Any:
-    """Calls its class's forward, and adds to `settings` each attribute that this reads."""
+@contextmanager
+def noting_settings(shadow: Any, path: Path, settings: dict[Path, Any]) -> Iterator[None]:
+    """Adds to `settings` each attribute that is read meanwhile."""
     kind: Any = type(shadow)
 
     def read(self: Any, name: str) -> Any:
@@ -104,6 +106,6 @@ def run_noting_settings(shadow: Any, x: Tensor, path: Path, settings: dict[Path,
     }
     object.__setattr__(shadow, "__class__", type(kind.__name__, (_Unannounced, kind), members))
     try:
-        return kind.forward(shadow, x)
+        yield
     finally:
         object.__setattr__(shadow, "__class__", kind)

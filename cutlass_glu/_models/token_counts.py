@@ -6,8 +6,39 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-_CARRIED = ("add", "radd", "sub", "rsub", "mul", "rmul", "floordiv", "rfloordiv", "mod", "rmod", "neg")
-_DECIDING = ("eq", "ne", "lt", "le", "gt", "ge", "bool", "truediv", "rtruediv", "float", "hash")
+_CARRIED = (
+    "add",
+    "radd",
+    "sub",
+    "rsub",
+    "mul",
+    "rmul",
+    "floordiv",
+    "rfloordiv",
+    "mod",
+    "rmod",
+    "neg",
+    "rshift",
+    "lshift",
+    "and",
+    "abs",
+)
+_DECIDING = (
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "bool",
+    "truediv",
+    "rtruediv",
+    "float",
+    "int",
+    "divmod",
+    "pow",
+    "hash",
+)
 
 
 class TokenCounts(TorchFunctionMode):
