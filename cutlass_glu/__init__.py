@@ -1,9 +1,9 @@
 """The fused gated linear unit: `y = act(x @ w.T + b) * (x @ v.T + c)`."""
 
-import pkgutil
+import pkgutil as _pkgutil
 
 # Python started in a checkout finds these sources first, but only the installed copy has the libraries.
-__path__ = pkgutil.extend_path(__path__, __name__)
+__path__ = _pkgutil.extend_path(__path__, __name__)
 
 from . import _flops  # noqa: F401 (registers its formulas)
 from ._backend import backend

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._codegen.activations import ACTIVATIONS, Activation
+from ._codegen.activations import SPELLINGS, Activation
 from ._gates.definition import DEFINED, Gate
 
 LAYOUTS = ("gate_first", "gate_last", "interleaved")  # In the order of cutlass_glu::Layout, after kSplit.
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
-SPELLINGS = {spelling: known for known in ACTIVATIONS for spelling in (known.name, *known.aliases)}
 
 
 class Tensors(NamedTuple):
@@ -101,6 +100,13 @@ def _check_shapes(tensors: Tensors) -> None:
     for name, tensor, expected in (("v", v, w.shape), ("b", b, w.shape[:1]), ("c", c, w.shape[:1])):
         if tensor is not None and tensor.shape != expected:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(expected)}, to match w")
+
+
+def check_types(named: dict[str, Any]) -> None:
+    for name, item in named.items():
+        if not isinstance(item, Tensor) and (item is not None or name in ("x", "w", "down")):
+            found = "None" if item is None else f"a {type(item).__name__}"
+            raise TypeError(f"{name} is {found}; expected a tensor")
 
 
 def autocast_target(x: Tensor) -> torch.dtype | None:

@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ContextDecorator
+from typing import Any
 
 import torch
 
@@ -19,6 +19,7 @@ _ONEFLOW_FLAG = "ONEFLOW_KERNEL_GLU_ENABLE_DUAL_GEMM_IMPL"
 class _Overrides(threading.local):
     backend: str | None = None
     kernel: int = PLANNER_CHOICE
+    outer: Any = None  # All three, as they were outside the innermost block.
 
 
 overrides = _Overrides()
@@ -45,14 +46,18 @@ def current_backend() -> str:
     return "auto"
 
 
-@contextmanager
-def _override(name: str, kernel: int) -> Iterator[None]:
-    previous = overrides.backend, overrides.kernel
-    overrides.backend, overrides.kernel = name, kernel
-    try:
-        yield
-    finally:
-        overrides.backend, overrides.kernel = previous
+class _Override(ContextDecorator):
+    """May be entered again, and from several threads."""
+
+    def __init__(self, name: str, kernel: int) -> None:
+        self._setting = name, kernel
+
+    def __enter__(self) -> None:
+        overrides.outer = (overrides.backend, overrides.kernel, overrides.outer)
+        overrides.backend, overrides.kernel = self._setting
+
+    def __exit__(self, *_: object) -> None:
+        overrides.backend, overrides.kernel, overrides.outer = overrides.outer
 
 
 def backend(name: str) -> AbstractContextManager[None]:
@@ -64,9 +69,9 @@ def backend(name: str) -> AbstractContextManager[None]:
     if torch.compiler.is_compiling():
         # A trace would drop the setting. This makes torch.compile run the function eagerly, if it may.
         raise RuntimeError("cutlass_glu.backend() cannot be compiled; put it around the compiled call")
-    return _override(_checked(name, "backend"), PLANNER_CHOICE)
+    return _Override(_checked(name, "backend"), PLANNER_CHOICE)
 
 
 def forced_kernel(name: str) -> AbstractContextManager[None]:
-    """`dual_gemm` with the named kernel in place of the planner's choice for its pass. For tests."""
-    return _override("dual_gemm", native.KERNELS.index(name))
+    """`dual_gemm` with the named kernel in place of the planner's choice for its pass."""
+    return _Override("dual_gemm", native.KERNELS.index(name))

@@ -2,13 +2,17 @@
 
 from torch import Tensor
 
-from ._arguments import LayerArguments, Tensors, autocast_target, check, name_of
+from ._arguments import Call, LayerArguments, Tensors, autocast_target, check, check_types, name_of
 from ._backend import current_backend, overrides
 from ._codegen.tiles import Pass
+from ._containers import is_jagged
 from ._differentiation import may_train, needs_gradients, why_plain
 from ._gates.definition import Gate
 from ._op import run_glu, run_layer
 from ._routing import Explanation, route
+
+# What torch raises for an argument that is no tensor. Looking for one beforehand would cost every call.
+_OF_A_WRONG_TYPE = (AttributeError, RuntimeError)
 
 
 def glu(
@@ -31,9 +35,15 @@ def glu(
         recompute: Keep only the inputs for the backward, which then computes the two branches again.
     """
     activation = name_of(activation)
-    if not (recompute and may_train()):
-        return run_glu((x, w, v, b, c), activation, layout)
-    return run_layer(LayerArguments(x, w, v, b, c, None, None, activation, layout, True, overrides.backend))
+    try:
+        if not (recompute and may_train()):
+            return run_glu((x, w, v, b, c), activation, layout)
+        return run_layer(
+            LayerArguments(x, w, v, b, c, None, None, activation, layout, True, overrides.backend)
+        )
+    except _OF_A_WRONG_TYPE:
+        check_types(Tensors(x, w, v, b, c)._asdict())
+        raise
 
 
 def gated_mlp(
@@ -55,11 +65,20 @@ def gated_mlp(
     """
     if down is None:
         raise TypeError("down is None; expected a tensor of [out_features, N]")
-    return run_layer(
-        LayerArguments(
-            x, w, v, b, c, down, down_bias, name_of(activation), layout, bool(recompute), overrides.backend
-        )
+    given = LayerArguments(
+        x, w, v, b, c, down, down_bias, name_of(activation), layout, bool(recompute), overrides.backend
     )
+    try:
+        return run_layer(given)
+    except _OF_A_WRONG_TYPE:
+        check_types(dict(zip(given._fields, given[:7], strict=False)))
+        raise
+
+
+def _checked(tensors: Tensors, activation: str | Gate, layout: str | None) -> Call:
+    check_types(tensors._asdict())
+    x = tensors.x.values() if is_jagged(tensors.x) else tensors.x
+    return check(tensors._replace(x=x), activation, layout, autocast_target(x))
 
 
 def fused_glu(
@@ -81,7 +100,7 @@ def fused_glu(
     except (TypeError, ValueError) as error:
         swapped = error
     # Report a bad argument under the name that it has here, not the one that it has in `glu`.
-    check(Tensors(x, w, v, b, c), activation, None, autocast_target(x))
+    _checked(Tensors(x, w, v, b, c), activation, None)
     raise swapped
 
 
@@ -94,6 +113,7 @@ def explain(
     *,
     activation: str | Gate = "silu",
     layout: str | None = None,
+    recompute: bool = False,
 ) -> Explanation:
     """Says how `glu` would run these arguments here and now, and runs nothing.
 
@@ -101,8 +121,8 @@ def explain(
     `dual_gemm`) and `.copies` (the arguments that would be copied first). Under the `dual_gemm` setting, a
     call that has reasons raises.
     """
-    tensors, autocast = Tensors(x, w, v, b, c), autocast_target(x)
-    call = check(tensors, activation, layout, autocast)
-    if needs_gradients(tensors):
-        return route(call, current_backend(), Pass.SAVE, autocast, why_plain(tensors))
-    return route(call, current_backend(), Pass.FORWARD, autocast)
+    call = _checked(Tensors(x, w, v, b, c), activation, layout)
+    if not needs_gradients(call.tensors):
+        return route(call, current_backend(), Pass.FORWARD, autocast_target(x))
+    purpose = Pass.FORWARD if recompute else Pass.SAVE
+    return route(call, current_backend(), purpose, autocast_target(x), why_plain(call.tensors))

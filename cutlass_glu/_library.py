@@ -2,47 +2,60 @@
 
 import importlib
 import importlib.util
+import sys
 import warnings
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ._codegen.activations import ACTIVATIONS
+from ._codegen.activations import SPELLINGS
 
 __all__ = ["BUILT_IN_GATES", "GATE_INDICES", "MISSING", "describe_gpu", "native"]
 
 _NAME = f"{__package__}._native"
+_INTERFACE = 1  # As in native.cpp.
 
-# Why there are no kernels, or None if there are. `native` must not be used while this is set.
-MISSING: str | None = None
-GATE_INDICES: dict[str, int] = {}  # By every spelling. Users' gates are added as they are defined.
 
+def _load() -> tuple[Any, str | None]:
+    spec = importlib.util.find_spec(_NAME)
+    if spec is None:
+        others = [
+            path
+            for folder in sys.modules[str(__package__)].__path__
+            for path in Path(folder).glob("_native.*.so")
+        ]
+        if not others:
+            return None, "this is a fallback-only package, built without nvcc"
+        problem = f"{others[0]} was built for another Python"
+    else:
+        try:
+            module = importlib.import_module(_NAME)
+            if getattr(module, "INTERFACE", None) == _INTERFACE:
+                torch.ops.load_library(str(Path(str(spec.origin)).with_name("libcutlass_glu_torch.so")))
+                return module, None
+            problem = f"{spec.origin} was built from other sources than these"
+        except (ImportError, OSError) as error:
+            cause = error.__cause__ or error
+            problem = f"the compiled library does not load under torch {torch.__version__} ({cause})"
+    problem += "; install the package again"
+    warnings.warn(f"cutlass_glu has only its fallback, since {problem}", RuntimeWarning, stacklevel=1)
+    return None, problem
+
+
+# MISSING says why there are no kernels, or is None. `native` must not be used while it is set.
+_module, MISSING = _load()
 if TYPE_CHECKING:
     from . import _native as native
 else:
-    native = None
+    native = _module
 
-if importlib.util.find_spec(_NAME) is None:
-    MISSING = "this is a fallback-only package, built without nvcc"
-else:
-    try:
-        native = importlib.import_module(_NAME)
-        torch.ops.load_library(str(Path(native.__file__).with_name("libcutlass_glu_torch.so")))
-    except (ImportError, OSError) as error:
-        MISSING = (
-            f"the compiled library does not load under torch {torch.__version__}: {error.__cause__ or error}"
-        )
-        warnings.warn(f"cutlass_glu has only its fallback, since {MISSING}", RuntimeWarning, stacklevel=1)
-    else:
-        GATE_INDICES = {name: index for index, name in enumerate(native.GATES)}
+# By every spelling. Users' gates are added as they are defined.
+GATE_INDICES: dict[str, int] = {} if MISSING else {name: index for index, name in enumerate(native.GATES)}
 BUILT_IN_GATES = len(GATE_INDICES)
 GATE_INDICES |= {
-    alias: GATE_INDICES[known.name]
-    for known in ACTIVATIONS
-    if known.name in GATE_INDICES
-    for alias in known.aliases
+    spelling: GATE_INDICES[known.name] for spelling, known in SPELLINGS.items() if known.name in GATE_INDICES
 }
 
 

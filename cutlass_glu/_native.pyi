@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 
+INTERFACE: int
 BUILD: str
 CUTLASS_VERSION: str
 TENSOR_MAP_ALIGNMENT: int

@@ -11,14 +11,17 @@ from torch import Tensor
 
 from . import _backward, _forward
 from ._arguments import Call, LayerArguments, find_activation
-from ._backend import current_backend
+from ._backend import current_backend, overrides
 from ._backward import BranchGradients, Source
 from ._codegen.activations import Activation
+from ._padding import padded_width
 
 LAYER_SCHEMA = (
     "Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor? down, Tensor? down_bias, str activation, "
     "str? layout, bool recompute, str? backend, Tensor? low_x=None, Tensor? low_w=None, Tensor? low_v=None"
 )
+
+_BACKEND_NOTE = "_cutlass_glu_backend"
 
 _registrations = torch.library.Library("cutlass_glu", "FRAGMENT")
 
@@ -44,7 +47,11 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], is_b
 
 def _run_saving_forward(*arguments: Any) -> tuple[Tensor, ...]:
     given = LayerArguments(*arguments)
-    return _forward.saving_forward(given.checked(), given.backend or current_backend())
+    outputs = _forward.saving_forward(given.checked(), given.backend or current_backend())
+    if given.backend is None and overrides.backend:
+        # A graph has no other place in which to hand the thread's setting to its backward.
+        setattr(outputs[1].untyped_storage(), _BACKEND_NOTE, overrides.backend)
+    return outputs
 
 
 def _fake_saving_forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -80,9 +87,12 @@ def _run_branch_gradients(
 ) -> tuple[Tensor, ...]:
     known = find_activation(activation)
     source = (kept[0], kept[1]) if len(kept) == 2 else _backward.call_again(kept, known, layout)
-    gradients = _backward.branch_gradients(
-        dout, source, down, known, layout, backend or current_backend(), wanted
-    )
+    backend = backend or getattr(kept[0].untyped_storage(), _BACKEND_NOTE, None) or current_backend()
+    gradients = _backward.branch_gradients(dout, source, down, known, layout, backend, wanted)
+    if (width := padded_width(n, dout)) != n:  # An op must return the same values each time.
+        for matrix in gradients[:3]:
+            if matrix is not None:
+                matrix.unflatten(1, (matrix.shape[1] // width, width))[..., n:].zero_()
     return _as_outputs(gradients, dout)
 
 

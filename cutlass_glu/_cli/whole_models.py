@@ -47,7 +47,7 @@ def _variants(workload: Workload, device: str) -> tuple[dict[tuple[str, bool], n
         if patched:
             names = patch(variant).patched
         for block in variant.modules() if mode == "compiled" else ():
-            if type(block).__name__ in workload.blocks:
+            if type(block).__name__ in workload.blocks or (block is variant and not workload.blocks):
                 block.compile(dynamic=False)
     if not names:
         raise RuntimeError("no block of the model was patched")

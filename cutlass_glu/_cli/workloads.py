@@ -15,7 +15,7 @@ Step: TypeAlias = Callable[[], Tensor]
 class Workload:
     build: Callable[[], nn.Module]
     prepare: Callable[[Any], Step]  # Gives every model the same inputs.
-    blocks: tuple[str, ...]  # The classes that repeat, which are what torch.compile is given.
+    blocks: tuple[str, ...]  # The repeated classes that torch.compile is given; or none, for the whole model.
     packages: tuple[str, ...]
     trains: bool = False
     captures: tuple[bool, ...] = (False,)  # It is timed once for each: launched, or as a CUDA graph.
@@ -114,20 +114,17 @@ def _classify(model: Any) -> Step:
 
 
 _of_llama = partial(Workload, blocks=("LlamaDecoderLayer",), packages=("transformers",))
+# It has so many small kernels that a slow host cannot launch them as fast as they run.
+_of_unet = partial(
+    Workload, _unet, _denoise, packages=("diffusers",), captures=(False, True), has_prediction=True
+)
 
 WORKLOADS = {
     "prefill": _of_llama(_llama, _prefill, has_prediction=True),
     "decode": _of_llama(_llama, _decode, captures=(True,)),
     "training": _of_llama(_llama, _train, trains=True),
     "lora": _of_llama(_llama_with_lora, _train, packages=("transformers", "peft"), trains=True),
-    # It has so many small kernels that a slow host cannot launch them as fast as they run.
-    "unet": Workload(
-        _unet,
-        _denoise,
-        ("BasicTransformerBlock", "ResnetBlock2D"),
-        ("diffusers",),
-        captures=(False, True),
-        has_prediction=True,
-    ),
+    "unet": _of_unet(blocks=()),
+    "unet-blocks": _of_unet(blocks=("BasicTransformerBlock", "ResnetBlock2D")),
     "eva02": Workload(_eva, _classify, ("EvaBlock",), ("timm",), has_prediction=True),
 }

@@ -109,3 +109,6 @@ def fast_gelu(gate: Value, ops: Ops) -> Value:
 @activation("swish")
 def silu(gate: Value, ops: Ops) -> Value:
     return gate * ops.sigmoid(gate)
+
+
+SPELLINGS = {spelling: known for known in ACTIVATIONS for spelling in (known.name, *known.aliases)}

@@ -8,7 +8,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from .._arguments import SPELLINGS
+from .._codegen.activations import SPELLINGS
 from .._codegen.programs import Program
 from .definition import Gate
 
