@@ -1,6 +1,7 @@
 """Checks against float64 that go element by element, and so suit any size."""
 
 import torch
+from guard_bands import guard_bands
 from support import mlp, step
 
 from cutlass_glu import _dual_gemm, _fallback
@@ -22,10 +23,10 @@ def framed_in_nan(matrix):
 
 
 def assert_pass_is_right(
-    purpose, m, k, n, dtype, activation="silu", layout=None, bias=True, offsets=(8, 8, 8)
+    purpose, m, k, n, dtype, activation="silu", layout=None, bias=True, offsets=(8, 8, 8), rank=0
 ):
-    """An offset of None leaves that result out."""
-    tensors, known = mlp(m, k, n, "cuda", dtype, bias), find_activation(activation)
+    """An offset of None leaves that result out. `rank` more columns of K come as a low-rank term."""
+    tensors, known = mlp(m, k + rank, n, "cuda", dtype, bias), find_activation(activation)
     exact = trainable(tensors, torch.float64)
     gate, value = (torch.nn.functional.linear(exact.x, *pair) for pair in (exact[1:4:2], exact[2:5:2]))
     writes = [None if offset is None else window(tensors.x, m, n, GUARD, offset) for offset in offsets]
@@ -35,8 +36,12 @@ def assert_pass_is_right(
         writes[:2] = None, None
     if purpose in (Pass.FORWARD, Pass.SAVE, Pass.RECOMPUTE):
         x, w, v, b, c = merged(Tensors(*tensors[:5]), layout)
-        framed = (None if matrix is None else framed_in_nan(matrix) for matrix in (x, w, v))
-        call = check(Tensors(*framed, b, c), activation, layout)
+        first, last = (
+            [None if matrix is None else framed_in_nan(matrix[:, part]) for matrix in (x, w, v)]
+            for part in (slice(k), slice(k, None))
+        )
+        call = check(Tensors(*first, b, c), activation, layout)
+        call = call._replace(low_rank=Tensors(*last, None, None) if rank else None)
         assert _dual_gemm.run_pass(call, "dual_gemm", purpose, writes, dy)
     else:
         saved = [framed_in_nan(branch.detach().to(dtype)) for branch in (gate, value)]
@@ -76,7 +81,10 @@ def assert_close_to_float64(tensors, activation, layouts, recompute, views=None)
         if views:
             viewed = (view(tensor) for view, tensor in zip(views, stored.given().values(), strict=False))
             stored, dout = stored._replace(**dict(zip(stored.given(), viewed, strict=True))), views[-1](dout)
-        results = step(stored, dout, activation, layout, recompute)
+        with guard_bands() as bands:
+            guarded = stored._replace(**{name: bands.around(t) for name, t in stored.given().items()})
+            results = step(guarded, bands.around(dout), activation, layout, recompute)
+        assert all(map(torch.equal, guarded.given().values(), stored.given().values()))
         for name, expected in ({"out": out} | merged_mlp(gradients, layout).given()).items():
             # Each is a sum of terms of order one, with a rounding in each.
             terms = len(tensors.x) + len(tensors.w) / max(tensors.x.shape[-1], 1)

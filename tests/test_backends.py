@@ -49,6 +49,13 @@ def test_overrides_nest_and_belong_to_one_thread(dual_gemm):
         backend("cublas")
 
 
+def test_one_override_may_be_used_again():
+    setting = backend("fallback")
+    with setting, setting:
+        assert current_backend() == "fallback"
+    assert (setting(current_backend)(), current_backend()) == ("fallback", "auto")
+
+
 def test_explain_gives_every_reason():
     tensors = layer(4, 16, 24, dtype=torch.float32)
     with backend("fallback"), forward_ad.dual_level():

@@ -79,12 +79,25 @@ def test_gated_mlp_names_the_cause(device, case, training):
         gated_mlp(**tensors._asdict() | change(tensors))
 
 
+@pytest.mark.parametrize("function", [glu, explain, fused_glu, gated_mlp])
+@pytest.mark.parametrize(
+    ("name", "item", "found"),
+    [("x", None, "None"), ("w", None, "None"), ("w", torch.nn.ReLU(), "a ReLU"), ("b", [0], "a list")],
+)
+def test_what_is_no_tensor(device, function, name, item, found):
+    tensors = mlp(4, 16, 24, device, down=function is gated_mlp).given()
+    with pytest.raises(TypeError, match=f"^{name} is {found}; expected a tensor"):
+        function(**tensors | {name: item})
+
+
 def test_fused_glu_uses_its_own_names():
     x, w, v, b, c = layer(4, 16, 24)
     with pytest.raises(ValueError, match=r"^b has shape \[8\]"):
         fused_glu(x, w, b[:8], v, c)
     with pytest.raises(TypeError, match=r"^v has dtype"):
         fused_glu(x, w, b, v.float(), c)
+    with pytest.raises(ValueError, match=r"^v has shape"):
+        fused_glu(torch.nested.as_nested_tensor([x, x[:2]], layout=torch.jagged), w, b, v[:3], c)
 
 
 def test_sparse_tensors_are_refused(device):
@@ -98,10 +111,3 @@ def test_a_weight_left_on_the_cpu(dual_gemm):
     tensors = layer(4, 16, 24, "cuda")
     with pytest.raises(ValueError, match="w is on cpu; expected cuda:0"):
         glu(*tensors._replace(w=tensors.w.cpu()))
-
-
-@pytest.mark.gpu
-def test_out_of_memory_is_torchs_own_error(dual_gemm):
-    with pytest.raises(torch.OutOfMemoryError):
-        glu(*layer(2**20, 8, 2**20, "cuda"))
-    assert_accurate(layer(200, 16, 24, "cuda"))

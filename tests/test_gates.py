@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expressions import with_slopes
+from launches import require
 from support import (
     HALVES,
     LAYOUTS,
@@ -121,8 +122,7 @@ def test_a_training_step_in_a_graph(dual_gemm):
     ],
 )
 def test_each_kind_of_kernel(kernel):
-    if kernel.startswith("sm90") and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("this kernel needs Hopper")
+    require(kernel)
     with forced_kernel(kernel):
         assert_accurate(large_enough_to_clamp(layer(*SHAPE, "cuda", torch.float16)), CLAMPED.name)
 

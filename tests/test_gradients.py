@@ -16,12 +16,14 @@ from support import (
     each_half,
     each_mode,
     mlp,
+    new_memory_is_nan,
     require_memory,
     run,
     step,
 )
 
-from cutlass_glu import backend, explain, fused_glu
+from cutlass_glu import _backward, _padding, _steps, backend, explain, fused_glu
+from cutlass_glu._arguments import find_activation
 from cutlass_glu._reference import (
     TORCH_ACTIVATIONS,
     GradientOracle,
@@ -81,6 +83,49 @@ def test_unaligned_sizes(device, k, n, down, recompute):
     # Short gradients have no stable norm, so the smallest sizes are judged element by element.
     check = assert_gradients_accurate if min(k, n) > 100 else assert_close_to_float64
     check(mlp(300, k, n, device, down=down), "silu", LAYOUTS, recompute)
+
+
+@each_mode
+def test_the_gpus_padding_on_the_cpu(monkeypatch, down, recompute):
+    for module in (_backward, _padding, _steps):
+        monkeypatch.setattr(module, "padded_width", lambda n, _: n + -n % 32 if n % 8 else n)
+    assert_gradients_accurate(mlp(300, 64, 131, down=down), "silu", LAYOUTS, recompute)
+    dy, gate, value = torch.randn(3, 9, 21)
+    with new_memory_is_nan():
+        results = _steps.branch_gradients(
+            dy, (gate, value), None, find_activation("silu"), "gate_last", None, [True] * 5
+        )
+    assert results.of_w.shape == (9, 64)
+    assert results.of_w.isfinite().all()
+    assert results.y.isfinite().all()
+
+
+@each_mode
+@pytest.mark.parametrize("tokens", [slice(5, 45), slice(0)], ids=["some", "none"])
+def test_a_batch_that_is_sliced_in_its_tokens(device, tokens, down, recompute):
+    tensors = mlp(1, 64, 136, device, down=down)
+    x = torch.randn(2, 50, 64).to(tensors.x)[:, tokens]
+    dout = torch.randn_like(run(tensors._replace(x=x)))
+    results = step(tensors._replace(x=x), dout, recompute=recompute)
+    flat = step(tensors._replace(x=x.flatten(0, 1)), dout.flatten(0, 1), recompute=recompute)
+    assert results["x"].shape == x.shape
+    assert all(torch.equal(result, flat[name].view(result.shape)) for name, result in results.items())
+
+
+@each_mode
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("gate", [11, 40, 300, 60000, -11, -40, -300, -60000])
+def test_a_large_gate_gives_every_input_a_finite_gradient(device, gate, activation, down, recompute):
+    zeros = torch.zeros(8, 8, device=device, dtype=torch.float16)
+    one = torch.eye(8).to(zeros)
+    tensors = Mlp(one[:1], zeros, zeros, zeros[0] + gate, zeros[0] + 1, one if down else None)
+    results = step(tensors, one[:1], activation, recompute=recompute)
+    exact = torch.tensor(gate, dtype=torch.float64, requires_grad=True)
+    activated = TORCH_ACTIVATIONS[activation](exact)
+    (slope,) = torch.autograd.grad(activated, exact)
+    assert all(result.isfinite().all() for result in results.values())
+    found = [results[name].flatten()[0].item() for name in "wbvc"]
+    assert found == pytest.approx([slope.item()] * 2 + [activated.item()] * 2, rel=1e-3, abs=2e-4)
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -203,13 +248,17 @@ def test_many_waves_give_the_same_bits_on_every_run(name, down, recompute):
 @pytest.mark.gpu
 @each_mode
 @pytest.mark.parametrize("name", ["dual_gemm", "fallback"])
-def test_offsets_past_32_bits(name, down, recompute):
+@pytest.mark.parametrize(("m", "layout"), [(65600, None), (32800, "gate_last")])
+def test_offsets_past_32_bits(name, m, layout, down, recompute):
     require_memory(36)
-    tensors = mlp(65600, 64, 32768, "cuda", down=down)
-    dout = tensors.x.new_zeros(65600, 64 if down else 32768)
+    tensors = mlp(m, 64, 32768, "cuda", down=down)
+    dout = tensors.x.new_zeros(m, 64 if down else 32768)
     dout[-100:].normal_()
     with backend(name):
-        results = step(tensors, dout, recompute=recompute)
+        results = step(merged_mlp(tensors, layout), dout, layout=layout, recompute=recompute)
     assert not results["x"][:-100].any()
     results |= {key: results[key][-100:] for key in ("x", "out")}
-    assert GradientOracle(tensors._replace(x=tensors.x[-100:]), "silu", dout[-100:]).faults(results) == []
+    assert (
+        GradientOracle(tensors._replace(x=tensors.x[-100:]), "silu", dout[-100:]).faults(results, layout)
+        == []
+    )

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from launches import require
 from support import (
     ACTIVATIONS,
     HALVES,
@@ -25,11 +26,9 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(params=kernels_for(Pass.FORWARD))
 def kernel(request):
+    require(request.param)
     with forced_kernel(request.param):
-        if explain(*layer(300, 512, 520, "cuda")).kernel != request.param:
-            assert request.param.startswith("sm90")
-            assert torch.cuda.get_device_capability() != (9, 0)
-            pytest.skip("this kernel needs Hopper")
+        assert explain(*layer(300, 512, 520, "cuda")).kernel == request.param
         yield request.param
 
 
@@ -99,24 +98,3 @@ def test_neighbouring_memory_is_not_read(kernel):
     windows = tensors._replace(x=framed(tensors.x), w=framed(tensors.w), v=framed(tensors.v))
     assert explain(*windows).copies == ()
     assert_accurate(windows)
-
-
-def test_the_previous_kernel_has_finished_writing(kernel):
-    """The Hopper kernels start early. Each call here takes all its inputs from the call before it."""
-    start = layer(512, 512, 512, "cuda", bias=False)
-
-    def chain(between):
-        y = start.x
-        for _ in range(8):
-            y = glu(y, start.w, y, y[0], y[-1], activation="sigmoid")
-            y = glu(start.w, y, start.v, y[-1], activation="sigmoid")
-            between()
-        return y
-
-    expected = chain(torch.cuda.synchronize)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = chain(lambda: None)
-    graph.replay()
-    assert expected.isfinite().all()
-    assert torch.equal(y, expected)

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import LAYOUTS, assert_accurate, kernels_launched, layer
+from support import LAYOUTS, assert_accurate, assert_gradients_accurate, kernels_launched, layer, mlp
 
 from cutlass_glu import backend, explain, glu
 from cutlass_glu._reference import merged
@@ -42,14 +42,19 @@ def test_auto_does_what_explain_says():
 
 
 @pytest.mark.parametrize("shape", [(3, 1096, 712), (1237, 328, 1111), (50, 77, 31)])
-def test_a_new_shape_is_captured_on_a_side_stream(shape):
+@pytest.mark.parametrize(
+    ("captured", "replayed"), [("dual_gemm", "fallback"), ("fallback", "auto"), ("auto", "fallback")]
+)
+def test_a_new_shape_is_captured_on_a_side_stream(monkeypatch, shape, captured, replayed):
+    monkeypatch.setenv("CUTLASS_GLU_BACKEND", captured)
+    torch.cuda.current_blas_handle()  # torch cannot make its first one during a capture.
     tensors = layer(*shape, "cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         y = glu(*tensors)
     for tensor, new in zip(tensors, layer(*shape, "cuda"), strict=True):
         tensor.copy_(new)
-    with backend("fallback"):
+    with backend(replayed):
         graph.replay()
     assert torch.equal(y, assert_accurate(tensors))
 
@@ -77,4 +82,7 @@ def test_new_threads():
 def test_a_device_that_is_not_current():
     for device in ("cuda:0", "cuda:1"):
         assert assert_accurate(layer(300, 256, 520, device)).device == torch.device(device)
+        for name in ("dual_gemm", "fallback"):
+            with backend(name):
+                assert_gradients_accurate(mlp(300, 256, 520, device), "silu", [None], recompute=False)
         assert torch.cuda.current_device() == 0

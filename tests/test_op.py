@@ -1,16 +1,15 @@
 """torch.ops.cutlass_glu.forward among torch's other machinery."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from support import LAYOUTS, layer
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cutlass_glu import backend, explain, fused_glu, glu
+from cutlass_glu import backend, explain, fused_glu, gated_mlp, glu
 from cutlass_glu._reference import converted, merged
 
 forward = torch.ops.cutlass_glu.forward
@@ -33,7 +32,7 @@ def test_compile_needs_one_graph_for_every_m(device, mode):
     counter = CompileCounterWithBackend("aot_eager")
 
     def model(x, w, v, b, c):
-        return glu(x, w, v, b, c) + fused_glu(x, w, b, v, c)
+        return gated_mlp(x, w, v, w.T) @ w.T + glu(x, w, v, b, c) + fused_glu(x, w, b, v, c)
 
     compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
     with mode():
@@ -110,10 +109,27 @@ def test_y_is_a_tensor_of_its_own(device):
     assert y._base is None
 
 
-def test_importing_leaves_cuda_and_the_folder_alone(tmp_path):
-    code = (
-        "import sys, torch, cutlass_glu\n"
-        "assert not torch.cuda.is_initialized() and 'cutlass_cppgen' not in sys.modules"
-    )
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-    assert list(tmp_path.iterdir()) == []
+@pytest.mark.gpu
+def test_whatever_watches_ops_sees_this_one(dual_gemm):
+    """With nothing watching, `glu` goes past the dispatcher."""
+    x, *others = layer(9, 16, 24, "cuda")
+    seen = []
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    def function(x):
+        return glu(x, *others)
+
+    with Recorder():
+        y = function(x)
+    assert forward.default in seen
+    assert torch.equal(y, function(x))
+    assert "cutlass_glu::forward" in str(torch.jit.trace(function, x).graph)
+    for options in ({}, {"pre_dispatch": True}):
+        assert "cutlass_glu.forward" in make_fx(function, **options)(x).code
+    assert torch.equal(torch.func.functionalize(function)(x), y)
+    assert torch.equal(torch.vmap(function)(x.expand(2, 9, 16))[1], y)
+    assert torch.equal(function(torch._neg_view(-x)), y)

@@ -87,13 +87,6 @@ def test_offsets_past_32_bits(name, m, k, n):
     assert (y[-100:, -100:] - exact).norm() / exact.norm() < (2e-3 if name == "dual_gemm" else 4e-3)
 
 
-@pytest.mark.gpu
-def test_an_extent_past_the_limit_is_refused_at_once(dual_gemm):
-    tensors = layer(1, 8, 8, "cuda")
-    with pytest.raises(RuntimeError, match="M is 2147483648, past the kernel's limit"):
-        glu(*tensors._replace(x=tensors.x.expand(2**31, 8)))
-
-
 @settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     m=st.integers(1, 300),

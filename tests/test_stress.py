@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from elementwise_checks import assert_close_to_float64, assert_pass_is_right
+from guard_bands import guard_bands
 from support import ACTIVATIONS, HALVES, KERNELS, LAYOUTS, VIEWS, mlp, new_memory_is_nan
 
 from cutlass_glu._backend import forced_kernel
@@ -43,8 +44,10 @@ def test_any_kernel_inside_guard_bands(block):
             ]
             name, purpose = draw.choice([*fit, (KERNELS[0], None)])  # The last is the element-wise backward.
             options = [draw.choice(choices) for choices in (HALVES, ACTIVATIONS, LAYOUTS, (False, True))]
+            offsets = draw.choices([8, 8, 8, 1, 2, 4], k=3)
+            rank = size(draw, 150) if "pingpong" in name and draw.random() < 0.3 else 0
             with forced_kernel(name):
-                assert_pass_is_right(purpose, m, k, n, *options, draw.choices([8, 8, 8, 1, 2, 4], k=3))
+                assert_pass_is_right(purpose, m, k, n, *options, offsets, rank)
 
 
 @pytest.mark.parametrize("block", range(2))
@@ -58,3 +61,10 @@ def test_any_step_with_any_strides(device, block):
             activation = draw.choice([name for name in ACTIVATIONS if name != "relu"])
             views = draw.choices([torch.clone, *VIEWS], k=8)
             assert_close_to_float64(tensors, activation, [draw.choice(LAYOUTS)], recompute, views)
+
+
+@pytest.mark.parametrize("offset", [-1, 6])
+def test_the_bands_find_a_stray_write(offset):
+    with pytest.raises(AssertionError, match="outside a buffer"), guard_bands():  # noqa: PT012
+        buffer = torch.ones(1).new_empty(2, 3)
+        buffer.as_strided((), (), buffer.storage_offset() + offset).zero_()

@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from cutlass_glu import _backward, backend, explain
+from cutlass_glu import GatedMLP, _backward, backend, explain
 from cutlass_glu._reference import GradientOracle, Mlp, eager_mlp, merged_mlp, trainable
 
 
@@ -62,9 +62,10 @@ def test_a_weight_changed_before_the_backward_is_an_error():
 
 
 @each_mode
-def test_retain_graph(device, down, recompute):
-    leaves = trainable(mlp(70, 64, 131, device, down=down))
-    out, inputs = run(leaves, recompute=recompute), [*leaves.given().values()]
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_retain_graph(device, layout, down, recompute):
+    leaves = trainable(merged_mlp(mlp(70, 64, 131, device, down=down), layout))
+    out, inputs = run(leaves, layout=layout, recompute=recompute), [*leaves.given().values()]
     dout = torch.randn_like(out)
     before = [tensor.clone() for tensor in (*inputs, out, dout)]
     first = torch.autograd.grad(out, inputs, dout, retain_graph=True)
@@ -208,6 +209,27 @@ def test_the_forwards_backend_governs_its_backward(monkeypatch, compiled, recomp
             loss = function(leaves).sum()
         with backend("dual_gemm"), ThreadPoolExecutor(1) as pool:
             pool.submit(loss.backward).result()
+    assert seen == ["fallback", "auto"]
+
+
+@pytest.mark.parametrize("tracer", ["backend", "export"])
+def test_so_it_does_in_a_graph_that_names_no_backend(monkeypatch, tracer):
+    seen, original = [], _backward.branch_gradients
+    monkeypatch.setattr(
+        _backward, "branch_gradients", lambda *given: seen.append(given[5]) or original(*given)
+    )
+    nn, x = torch.nn, torch.randn(9, 16)
+    if tracer == "export":
+        model = torch.export.export(GatedMLP(16, 24), (x,)).module()
+    else:
+        torch.compiler.reset()
+        model = torch.compile(
+            nn.Sequential(nn.Linear(16, 48), nn.GLU(), nn.Linear(24, 16)), backend="cutlass_glu"
+        )
+    for name in ("fallback", "auto"):
+        with backend(name):
+            loss = model(x).sum()
+        loss.backward()
     assert seen == ["fallback", "auto"]
 
 

@@ -5,11 +5,11 @@ import itertools
 import pytest
 import torch
 from elementwise_checks import assert_pass_is_right
-from support import ACTIVATIONS, HALVES, KERNELS, LAYOUTS, kernels_for
+from launches import pass_of, require
+from support import ACTIVATIONS, HALVES, LAYOUTS, kernels_for
 
 from cutlass_glu._backend import forced_kernel
 from cutlass_glu._codegen.tiles import Pass
-from cutlass_glu._library import native
 
 pytestmark = pytest.mark.gpu
 
@@ -20,10 +20,9 @@ def purpose(request):
     if request.param == "elementwise":
         yield None
         return
-    if request.param.startswith("sm90") and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("this kernel needs Hopper")
+    require(request.param)
     with forced_kernel(request.param):
-        yield Pass(native.KERNEL_PASSES[KERNELS.index(request.param)])
+        yield pass_of(request.param)
 
 
 def test_every_activation_dtype_layout_and_bias(purpose):

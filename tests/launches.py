@@ -1,0 +1,50 @@
+"""One launch of any GEMM kernel, whose inputs are all windows of one matrix."""
+
+import pytest
+import torch
+from support import KERNELS
+
+from cutlass_glu import _dual_gemm
+from cutlass_glu._arguments import Call, Tensors, find_activation
+from cutlass_glu._backend import forced_kernel
+from cutlass_glu._codegen.tiles import Pass
+from cutlass_glu._library import native
+
+K = 512  # Enough for the widest split.
+
+
+def runs_here(kernel):
+    return not kernel.startswith("sm90") or torch.cuda.get_device_capability() == (9, 0)
+
+
+def require(kernel):
+    if not runs_here(kernel):
+        pytest.skip("this kernel needs Hopper")
+
+
+def pass_of(kernel):
+    return Pass(native.KERNEL_PASSES[KERNELS.index(kernel)])
+
+
+def pool_shape(m, n):
+    return 2 * max(m, n, K) + 2, max(n + -n % 8, K)
+
+
+def launch(kernel, pool, m, n, activation="silu"):
+    """Its results, stacked. A kernel that can take a low-rank term gets one."""
+    purpose, activation = pass_of(kernel), find_activation(activation)
+    first, second = pool[2:].chunk(2)
+    results = pool.new_empty(1 if purpose is Pass.FORWARD else 3, m, n)
+    writes = (None, None, *results)[-3:]
+    with forced_kernel(kernel):
+        if purpose is Pass.DOWN:
+            branches = first[:m, :n], second[:m, :n]
+            assert _dual_gemm.run_down(
+                activation, "dual_gemm", first[:m, :K], second[:K, :n], branches, writes
+            )
+        else:
+            tensors = Tensors(first[-m:, :K], first[:n, :K], second[:n, :K], pool[0, :n], pool[1, :n])
+            term = Tensors(*(matrix[:, 8:24] for matrix in tensors[:3]), None, None)
+            call = Call(tensors, activation, None, None, term if "pingpong" in kernel else None)
+            assert _dual_gemm.run_pass(call, "dual_gemm", purpose, writes, second[:m, :n])
+    return results
