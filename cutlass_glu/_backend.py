@@ -17,9 +17,11 @@ _ONEFLOW_FLAG = "ONEFLOW_KERNEL_GLU_ENABLE_DUAL_GEMM_IMPL"
 
 
 class _Overrides(threading.local):
-    backend: str | None = None
-    kernel: int = PLANNER_CHOICE
-    outer: Any = None  # All three, as they were outside the innermost block.
+    def __init__(self) -> None:
+        # No defaults on the class, which torch.compile 2.11 would read in place of the thread's values.
+        self.backend: str | None = None
+        self.kernel = PLANNER_CHOICE
+        self.outer: Any = None  # All three, as they were outside the innermost block.
 
 
 overrides = _Overrides()
