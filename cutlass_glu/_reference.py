@@ -58,20 +58,24 @@ def converted(layer: Tensors, dtype: torch.dtype, device: str | None = None) -> 
     )
 
 
+def gated(activation: str, gate: Tensor, value: Tensor) -> Tensor:
+    if activation in DEFINED:
+        return DEFINED[activation](gate, value)
+    return TORCH_ACTIVATIONS[activation](gate) * value
+
+
 def eager(layer: Tensors, activation: str) -> Tensor:
     x, w, v, b, c = layer
     assert v is not None
     if activation in DEFINED:
-        return DEFINED[activation](F.linear(x, w, b), F.linear(x, v, c))
+        return gated(activation, F.linear(x, w, b), F.linear(x, v, c))
+    # In a model's own order, which frees the gate before the value is made.
     return TORCH_ACTIVATIONS[activation](F.linear(x, w, b)) * F.linear(x, v, c)
 
 
 def eager_merged(layer: Tensors, activation: str) -> Tensor:
     """For the `gate_first` layout."""
-    gate, value = F.linear(layer.x, layer.w, layer.b).chunk(2, dim=-1)
-    if activation in DEFINED:
-        return DEFINED[activation](gate, value)
-    return TORCH_ACTIVATIONS[activation](gate) * value
+    return gated(activation, *F.linear(layer.x, layer.w, layer.b).chunk(2, dim=-1))
 
 
 class Mlp(NamedTuple):

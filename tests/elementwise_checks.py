@@ -7,7 +7,7 @@ from support import mlp, step
 from cutlass_glu import _dual_gemm, _fallback
 from cutlass_glu._arguments import Tensors, check, find_activation
 from cutlass_glu._codegen.tiles import Pass
-from cutlass_glu._reference import TORCH_ACTIVATIONS, eager_mlp, merged, merged_mlp, trainable
+from cutlass_glu._reference import eager_mlp, gated, merged, merged_mlp, trainable
 
 GUARD = 77.0
 
@@ -54,7 +54,7 @@ def assert_pass_is_right(
             sums = [window(dy, 1, n, GUARD)[0] for _ in range(2)] if bias else []
             _fallback.gate_backward(known, *saved, dy, writes, sums or [None, None])
 
-    y = TORCH_ACTIVATIONS[activation](gate) * value
+    y = gated(activation, gate, value)
     branches = (gate, value) if purpose is Pass.SAVE else torch.autograd.grad(y, (gate, value), dy.double())
     # Only a gate of nearly zero can fall on the other side of relu's step.
     unsure = (gate.abs() < 1e-5) & (activation == "relu")

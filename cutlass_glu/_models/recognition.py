@@ -27,7 +27,9 @@ class Recipe:
     projections: tuple[str, ...]  # In the order of their calls.
     form: Form
     tail: tuple[str, ...]  # Called in turn on y.
-    inlined: tuple[tuple[str, type[nn.Module]], ...] = ()  # Children that the op replaces, such as the activation.
+    inlined: tuple[
+        tuple[str, type[nn.Module]], ...
+    ] = ()  # Replaced by the op, as the activation is.
     settings: tuple[tuple[Path, Any], ...] = ()  # What else the forward read, as it was then.
     # Where all this was seen to hold.
     ranks: tuple[int, ...] = ()

@@ -94,6 +94,7 @@ struct DecodeGemm {
     if (is_producer) {
       if (cute::elect_one_sync()) produce(params, work, shared, input);
       __syncwarp();
+      wait_until_stages_are_read();
     } else {
       consume(work, shared);
     }
@@ -116,14 +117,17 @@ struct DecodeGemm {
               work.k_end - work.k_begin);
   }
 
+  // The sums overwrite the stages. The producers need not wait, but racecheck loses sight of a warp that is
+  // at the next barrier while others pass this one.
+  CUTLASS_DEVICE static void wait_until_stages_are_read() { cutlass::arch::NamedBarrier::sync(kThreads, 0u); }
+
   CUTLASS_DEVICE static void consume(const Work& work, SharedStorage& shared) {
     auto accumulators = Product::make_accumulators();
     typename Stages::State state;
     Product::run(shared.stages.weight_tensor(), shared.stages.x_tensor(), accumulators, shared.barriers,
                  state, work.k_end - work.k_begin, work.rank, 1, [] {});
 
-    // The sums overwrite the stages, which every warp must have finished reading.
-    cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, 0u);
+    wait_until_stages_are_read();
     const auto coordinates = typename Product::Mma{}
                                  .get_slice(threadIdx.x)
                                  .partition_C(cute::make_identity_tensor(
