@@ -3,7 +3,6 @@
 import os
 import threading
 from contextlib import AbstractContextManager, ContextDecorator
-from typing import Any
 
 import torch
 
@@ -21,7 +20,7 @@ class _Overrides(threading.local):
         # No defaults on the class, which torch.compile 2.11 would read in place of the thread's values.
         self.backend: str | None = None
         self.kernel = PLANNER_CHOICE
-        self.outer: Any = None  # All three, as they were outside the innermost block.
+        self.blocks: list[_Override] = []  # Those that are open, from the outermost on.
 
 
 overrides = _Overrides()
@@ -55,11 +54,14 @@ class _Override(ContextDecorator):
         self._setting = name, kernel
 
     def __enter__(self) -> None:
-        overrides.outer = (overrides.backend, overrides.kernel, overrides.outer)
+        overrides.blocks.append(self)
         overrides.backend, overrides.kernel = self._setting
 
     def __exit__(self, *_: object) -> None:
-        overrides.backend, overrides.kernel, overrides.outer = overrides.outer
+        blocks = overrides.blocks
+        if self in blocks:  # A generator may end on another thread, or out of turn.
+            del blocks[-1 - blocks[::-1].index(self)]
+            overrides.backend, overrides.kernel = blocks[-1]._setting if blocks else (None, PLANNER_CHOICE)
 
 
 def backend(name: str) -> AbstractContextManager[None]:

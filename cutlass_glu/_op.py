@@ -100,7 +100,7 @@ def _below_autograd(op: Any, keys: DispatchKeySet, arguments: tuple[Any, ...]) -
 
 
 def _nothing_intercepts(tensors: tuple[Any, ...]) -> bool:
-    """Whether the op would go straight to its CUDA kernel: no subclass, mode, trace, cast or gradient."""
+    """Whether the op would go straight to CUDA, unseen by any subclass, mode, tracer or profiler."""
     return (
         not torch.compiler.is_dynamo_compiling()
         and COMMON_TYPES.issuperset(map(type, tensors))
@@ -109,6 +109,7 @@ def _nothing_intercepts(tensors: tuple[Any, ...]) -> bool:
         and tensors[0].is_cuda
         and torch._C._dispatch_tls_local_include_set().raw_repr() | _USUAL_KEYS == _USUAL_KEYS
         and not torch._C._is_torch_function_mode_enabled()
+        and not torch._C._autograd._profiler_enabled()
         and not torch.is_autocast_enabled("cuda")
         and not needs_gradients(tensors)
     )

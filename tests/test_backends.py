@@ -56,6 +56,20 @@ def test_one_override_may_be_used_again():
     assert (setting(current_backend)(), current_backend()) == ("fallback", "auto")
 
 
+def test_a_generator_may_leave_its_override_on_another_thread():
+    def stream():
+        with backend("fallback"):
+            yield
+
+    tokens = stream()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(next, tokens).result()
+    with backend("dual_gemm"):
+        tokens.close()
+        assert current_backend() == "dual_gemm"
+    assert current_backend() == "auto"
+
+
 def test_explain_gives_every_reason():
     tensors = layer(4, 16, 24, dtype=torch.float32)
     with backend("fallback"), forward_ad.dual_level():

@@ -133,6 +133,10 @@ def test_float32_adapters_do_not_train_in_float16():
         model(TOKENS)
     assert len(calls) == 2
     assert_as_unpatched(model, 0, with_term=False)
+    patch(model.requires_grad_(False))
+    with recorded_layers() as calls:
+        model(TOKENS)
+    assert len(calls) == 2
 
 
 def test_two_float16_adapters_under_bfloat16_autocast():

@@ -127,6 +127,9 @@ def test_whatever_watches_ops_sees_this_one(dual_gemm):
         y = function(x)
     assert forward.default in seen
     assert torch.equal(y, function(x))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        function(x)
+    assert "cutlass_glu::forward" in [event.name for event in profiler.events()]
     assert "cutlass_glu::forward" in str(torch.jit.trace(function, x).graph)
     for options in ({}, {"pre_dispatch": True}):
         assert "cutlass_glu.forward" in make_fx(function, **options)(x).code

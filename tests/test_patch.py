@@ -208,6 +208,10 @@ NOT_QUITE = {
         m.act(m.p(x)) * m.q(x) if torch.is_grad_enabled() else m.p(x) * m.act(m.q(x))
     ),
     "another if x is trained": lambda m, x: swiglu(m, x) * 2 if x.requires_grad else swiglu(m, x),
+    "branch on a child's type": lambda m, x: swiglu(m, x) * 2 if type(m.act) is nn.SiLU else swiglu(m, x),
+    "the same in training": lambda m, x: m.out(
+        m.act(m.p(x)) * m.q(x) * (1 + (m.training and type(m.p) is nn.Linear))
+    ),
     "appends": lambda m, x: m.seen.append(1) or swiglu(m, x),
     "no NaN": lambda m, x: m.out(m.act(m.p(x).nan_to_num()) * m.q(x)),
     "frozen down": lambda m, x: torch.no_grad()(m.out)(m.act(m.p(x)) * m.q(x)),
@@ -339,9 +343,14 @@ def test_a_forward_that_is_replaced_on_a_childs_class_is_seen(monkeypatch, kind)
     assert patch(block).patched == []
 
 
-def test_a_test_of_a_childs_type_is_not_misread():
-    block = Block(lambda m, x: swiglu(m, x) * (2 if type(m.act) is nn.SiLU else 1))
-    assert patch(block).patched == []
+def test_an_activation_whose_forward_has_no_name_can_be_saved(monkeypatch):
+    monkeypatch.setattr(nn.SiLU, "forward", lambda _, x: F.silu(x))
+    block, x = Block(swiglu), torch.randn(5, 8)
+    assert patch(block).patched == [""]
+    with recorded_layers() as calls:
+        copy.deepcopy(block)(x)
+        torch.testing.assert_close(pickle.loads(pickle.dumps(block))(x), swiglu(block, x))
+    assert len(calls) == 1
 
 
 def clamps_float16(block, x):

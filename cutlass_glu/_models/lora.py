@@ -39,8 +39,15 @@ def why_not_fusable(layer: Any) -> str | None:
 
 
 def trains_wider_adapters(projections: Sequence[Any], dtype: torch.dtype) -> bool:
-    factors = [layer.lora_B[name].weight for layer in projections for name in _active_adapters(layer)]
-    return torch.is_grad_enabled() and any(factor.dtype != dtype for factor in factors)
+    weights = [
+        factors[name].weight
+        for layer in projections
+        for name in _active_adapters(layer)
+        for factors in (layer.lora_A, layer.lora_B)
+    ]
+    return torch.is_grad_enabled() and any(
+        weight.requires_grad and weight.dtype != dtype for weight in weights
+    )
 
 
 def low_rank_term(projections: Sequence[Any], x: Tensor, dtype: torch.dtype) -> list[Tensor]:

@@ -15,7 +15,8 @@ from . import tensor_parallel
 from .fusion import obstacle, run_fused
 from .linears import SPECIAL_WEIGHT, is_hooked, why_not_plain
 from .modules import GLU, GatedMLP
-from .recognition import NoGluError, Recipe, recognise
+from .recipe import Recipe
+from .recognition import NoGluError, recognise
 from .shadows import setting_at
 
 _RECIPE = "_cutlass_glu_recipe"

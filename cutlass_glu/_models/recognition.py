@@ -6,7 +6,7 @@ hook fires, and the module may be on any device.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,26 +15,10 @@ from torch import Tensor, nn
 
 from .._arguments import AUTOCAST_DEVICES, DTYPES
 from .probe import Form, Probe
+from .recipe import Recipe  # Pickles also look for it under this module.
 from .shadows import Path, comparable, noting_settings, shadow_of, stand_in
 
 _RANKS = (3, 2, 4)
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """What a block computes. Children go by name, so a copy of the block can use the same recipe."""
-
-    projections: tuple[str, ...]  # In the order of their calls.
-    form: Form
-    tail: tuple[str, ...]  # Called in turn on y.
-    inlined: tuple[
-        tuple[str, type[nn.Module]], ...
-    ] = ()  # Replaced by the op, as the activation is.
-    settings: tuple[tuple[Path, Any], ...] = ()  # What else the forward read, as it was then.
-    # Where all this was seen to hold.
-    ranks: tuple[int, ...] = ()
-    dtypes: tuple[torch.dtype, ...] = ()
-    autocast_dtypes: tuple[torch.dtype, ...] = ()
 
 
 class NoGluError(Exception):
@@ -48,6 +32,7 @@ class _Conditions(NamedTuple):
     has_gradients: bool = True
     dtype: torch.dtype = torch.float64  # Of x and the weights.
     autocast: torch.dtype | None = None
+    watches_children: bool = False  # That changes their types, which the forward may test.
 
 
 def _is_linear(module: nn.Module | None) -> bool:
@@ -148,12 +133,11 @@ class _Trace:
         for name, child in children.items():
             stand_in(child, partial(self.call, name, child))
         before, contents = dict(vars(shadow)), comparable(vars(shadow))
-        # Watching a child changes its type, which the forward may test. So the first trace does not.
-        watched = {(name,): child for name, child in children.items() if self.known} | {(): shadow}
+        watched = {(name,): child for name, child in children.items() if self.conditions.watches_children}
         with self.probe.running(self.conditions.has_gradients), _autocast(self.conditions.autocast):
             self.modes = _modes()
             with ExitStack() as stack:
-                for path, module in watched.items():
+                for path, module in (*watched.items(), ((), shadow)):
                     stack.enter_context(noting_settings(module, path, self.settings))
                 out = type(self.block).forward(shadow, self.x)
             if not self.form:
@@ -187,13 +171,18 @@ def _recognise_at(block: nn.Module, width: int) -> Recipe:
     first = _Trace(block, _Conditions(width), settings)
     recipe = first.run()
 
-    def holds(**changes: Any) -> bool:
-        trace = _Trace(block, _Conditions(width, **changes), settings, recipe)
+    def agrees(conditions: _Conditions) -> bool:
+        trace = _Trace(block, conditions, settings, recipe)
         try:
             return trace.run() == recipe and trace.probe.arithmetic == first.probe.arithmetic
         except NoGluError:
             return False
 
+    def holds(**changes: Any) -> bool:
+        return all(agrees(_Conditions(width, watches_children=watch, **changes)) for watch in (False, True))
+
+    if not agrees(_Conditions(width, watches_children=True)):
+        raise NoGluError("it depends on the exact types of its children")
     if not holds(training=True):
         raise NoGluError("it computes something else in training, or for other sizes")
     if not holds(has_gradients=False):
