@@ -38,7 +38,6 @@ class Call(NamedTuple):
     down: Down | None = None
     low_rank: Tensors | None = None  # A second x, w and v, whose products join the branches.
 
-    @property
     def inputs(self) -> tuple[Tensor | None, ...]:
         return (*self.tensors, *(self.down or (None, None)), *(self.low_rank or (None, None, None))[:3])
 
@@ -185,13 +184,12 @@ class LayerArguments(NamedTuple):
 
     @staticmethod
     def of(call: Call, recompute: bool, backend: str | None) -> "LayerArguments":
-        inputs = call.inputs
+        inputs = call.inputs()
         return LayerArguments._make(
             (*inputs[:7], call.activation.name, call.layout, recompute, backend, *inputs[7:])
         )
 
-    @property
-    def inputs(self) -> tuple[Any, ...]:
+    def inputs(self) -> tuple[Any, ...]:  # torch.compile 2.10 cannot trace a named tuple's property.
         return self[:7] + self[11:]
 
     def checked(self) -> Call:

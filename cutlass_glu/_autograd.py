@@ -29,16 +29,15 @@ class _Inputs(NamedTuple):
     low_w: Any = None
     low_v: Any = None
 
-    @property
     def of_branches(self) -> tuple[Any, ...]:
         return self[:5] + self[7:]
 
 
 def _worth_keeping(inputs: _Inputs, needs: _Inputs, recomputes: bool) -> tuple[Tensor | None, ...]:
-    down = inputs.down if any(needs.of_branches) else None
+    down = inputs.down if any(needs.of_branches()) else None
     if recomputes:
         # Autograd refuses to keep a tensor that was made in inference mode.
-        kept = [t.clone() if t is not None and t.is_inference() else t for t in inputs.of_branches]
+        kept = [t.clone() if t is not None and t.is_inference() else t for t in inputs.of_branches()]
         return *kept[:5], down, None, *kept[5:]
     return (
         inputs.x if needs.w or needs.v else None,
@@ -63,7 +62,7 @@ class Layer(torch.autograd.Function):
     def forward(ctx: Any, request: Request, *inputs: Tensor | None) -> tuple[Tensor, ...]:
         call, recompute, backend, is_watched = request
         needs = _Inputs(*ctx.needs_input_grad[1:])
-        needs_branches = needs.down or any(needs.of_branches)
+        needs_branches = needs.down or any(needs.of_branches())
         saves = needs_branches and not recompute
         with torch._C._AutoDispatchBelowADInplaceOrView():
             if not is_watched:
@@ -88,7 +87,7 @@ class Layer(torch.autograd.Function):
         is_second_order = any(gradient is not None for gradient in d_branches)
         # The backward has the forward's dtype, wherever it is called. Compiled autograd traces this function.
         with nullcontext() if torch.compiler.is_compiling() else torch._C._DisableAutocast():
-            if not (needs.down or any(needs.of_branches)) or (rows is None and not is_second_order):
+            if not (needs.down or any(needs.of_branches())) or (rows is None and not is_second_order):
                 gradients = _Inputs()
             elif rows is None or is_second_order or _is_differentiated(rows):
                 gradients = _differentiable_backward(ctx, needs, rows, d_branches)
@@ -144,9 +143,9 @@ def _fused_backward(ctx: Any, needs: _Inputs, dout: Tensor) -> _Inputs:
     ]
     if kept.down is not None and 1 not in dout.stride():
         dout = dout.contiguous()  # As from sum(). Each GEMM would otherwise make its own copy.
-    source = branches or _backward.call_again(kept.of_branches, activation, layout)
+    source = branches or _backward.call_again(kept.of_branches(), activation, layout)
     of_w, of_v, y, db, dc = steps.branch_gradients(
-        dout, source, kept.down, activation, layout, backend, wanted
+        dout, source, kept.down, activation, layout, backend, wanted, n
     )
     del branches, source
     d_down = without_padding(torch.mm(dout.T, y), n).contiguous() if needs.down else None
@@ -172,8 +171,10 @@ def _differentiable_backward(
 ) -> _Inputs:
     kept, branches = _unpack(ctx)
     layout = ctx.layout
-    gate, value = branches or _plain.branches(_backward.call_again(kept.of_branches, ctx.activation, layout))
-    if dout is None or not any(needs.of_branches):
+    gate, value = branches or _plain.branches(
+        _backward.call_again(kept.of_branches(), ctx.activation, layout)
+    )
+    if dout is None or not any(needs.of_branches()):
         dy = torch.zeros_like(gate)
     else:
         dy = dout if kept.down is None else dout @ kept.down

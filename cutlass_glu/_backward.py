@@ -49,8 +49,8 @@ def branch_gradients(
     layout: str | None,
     backend: str,
     wanted: Sequence[bool],
+    n: int,
 ) -> BranchGradients:
-    n = source.n if isinstance(source, Call) else source[0].shape[1]
     results = BranchGradients.new(dout, n, layout, wanted)
     d_gate, d_value, y, *sums = results
     if layout is not None and d_gate is not None:
@@ -89,8 +89,14 @@ def _matches(gradient: Tensor, rows: int, layout: str | None) -> bool:
     return layout is None or (layout != "interleaved" and gradient.shape[1] == rows)
 
 
+def _is_column(matrix: Tensor) -> bool:
+    """On the CPU, torch 2.10's bfloat16 GEMM ignores a column's stride, in its right operand or result."""
+    return matrix.shape[1] == 1
+
+
 def weight_gradient(gradient: Tensor, x: Tensor, rows: int, layout: str | None) -> Tensor:
     """Padding in the gradient gives rows at the end of a product, which are dropped."""
+    x = x.contiguous() if _is_column(x) else x
     if layout is None or _matches(gradient, rows, layout):
         product = torch.mm(gradient.T, x)
     else:
@@ -104,7 +110,10 @@ def weight_gradient(gradient: Tensor, x: Tensor, rows: int, layout: str | None) 
             else (product[:width], product[rows // 2 :][:width])
         )
         for half, target in zip((first, last), targets, strict=True):
-            torch.mm(half.T, x, out=target)
+            if _is_column(target):
+                target.copy_(half.T @ x)
+            else:
+                torch.mm(half.T, x, out=target)
     return product if product.shape[0] == rows else product[:rows]
 
 
@@ -133,6 +142,8 @@ def input_gradient(
         products = [*zip(halves(of_w, side_by_side(layout), dim=1), halves(w, layout), strict=True)]
     else:
         products = [(of_w, w)] if v is None or of_v is None else [(of_w, w), (of_v, v)]
+    if _is_column(w):
+        products = [(gradient, weight.contiguous()) for gradient, weight in products]
     first, *others = _with_ragged_ends_apart(products)
     dx = torch.mm(*first)
     for product in others:

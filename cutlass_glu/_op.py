@@ -71,7 +71,7 @@ def _fake_layer(*arguments: Any) -> Tensor:
 
 
 def _with_gradients(keys: DispatchKeySet, call: Call, recompute: bool, backend: str | None) -> Tensor:
-    inputs = call.inputs
+    inputs = call.inputs()
     reason = why_plain(inputs)
     if reason is None:
         out: Tensor = Layer.apply(
@@ -136,7 +136,9 @@ def gains_from_down(trains: bool, n: int) -> bool:
 def run_layer(given: LayerArguments) -> Tensor:
     if given.down is None and given.low_x is None and not given.recompute:
         return run_glu(given[:5], given.activation, given.layout)
-    out: Tensor = _containers.run(given, run_layer) if _containers.holds_any(given.inputs) else layer(*given)
+    out: Tensor = (
+        _containers.run(given, run_layer) if _containers.holds_any(given.inputs()) else layer(*given)
+    )
     return out
 
 
@@ -155,7 +157,7 @@ def _forward_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
 
 def _layer_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
     given = LayerArguments(*arguments)
-    if needs_gradients(given.inputs):
+    if needs_gradients(given.inputs()):
         return _with_gradients(keys, given.checked(), given.recompute, given.backend)
     return _run_layer(*arguments) if _goes_straight_to_cuda(keys) else _below_autograd(layer, keys, arguments)
 
@@ -163,10 +165,10 @@ def _layer_autograd(keys: DispatchKeySet, *arguments: Any) -> Tensor:
 def _saving_forward_autograd(keys: DispatchKeySet, *arguments: Any) -> Any:
     """Gradients reach this op only in a graph that was traced below `forward` or `_layer`, as by make_fx."""
     given = LayerArguments(*arguments)
-    if not needs_gradients(given.inputs):
+    if not needs_gradients(given.inputs()):
         return _below_autograd(torch.ops.cutlass_glu._saving_forward.default, keys, arguments)
     request = Request(given.checked(), False, given.backend, is_watched=True)
-    return (*Layer.apply(request, *given.inputs), None, None)[:3]
+    return (*Layer.apply(request, *given.inputs()), None, None)[:3]
 
 
 def _autocast(op: Any, device_type: str, key: DispatchKey) -> Callable[..., Tensor]:

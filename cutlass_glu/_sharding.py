@@ -77,7 +77,7 @@ def _shapes_alone(given: Any) -> Any:
     return given._replace(
         **{
             name: torch.empty(tensor.shape, dtype=dtype, device="meta")
-            for name, tensor in zip(_NAMES, given.inputs, strict=False)
+            for name, tensor in zip(_NAMES, given.inputs(), strict=False)
             if tensor is not None
         }
     )

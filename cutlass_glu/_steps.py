@@ -88,7 +88,7 @@ def _run_branch_gradients(
     known = find_activation(activation)
     source = (kept[0], kept[1]) if len(kept) == 2 else _backward.call_again(kept, known, layout)
     backend = backend or getattr(kept[0].untyped_storage(), _BACKEND_NOTE, None) or current_backend()
-    gradients = _backward.branch_gradients(dout, source, down, known, layout, backend, wanted)
+    gradients = _backward.branch_gradients(dout, source, down, known, layout, backend, wanted, n)
     if (width := padded_width(n, dout)) != n:  # An op must return the same values each time.
         for matrix in gradients[:3]:
             if matrix is not None:
@@ -115,12 +115,9 @@ def branch_gradients(
     layout: str | None,
     backend: str | None,
     wanted: Sequence[bool],
+    n: int,
 ) -> BranchGradients:
-    kept, n = (
-        ((*source.tensors, *source.inputs[7:]), source.n)
-        if isinstance(source, Call)
-        else (source, source[0].shape[1])
-    )
+    kept = (*source.tensors, *source.inputs()[7:]) if isinstance(source, Call) else source
     outputs = _branch_gradients(dout, kept, down, n, activation.name, layout, backend, wanted)
     return BranchGradients._make(
         output if wants else None for output, wants in zip(outputs, wanted, strict=True)

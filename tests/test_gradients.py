@@ -93,7 +93,7 @@ def test_the_gpus_padding_on_the_cpu(monkeypatch, down, recompute):
     dy, gate, value = torch.randn(3, 9, 21)
     with new_memory_is_nan():
         results = _steps.branch_gradients(
-            dy, (gate, value), None, find_activation("silu"), "gate_last", None, [True] * 5
+            dy, (gate, value), None, find_activation("silu"), "gate_last", None, [True] * 5, 21
         )
     assert results.of_w.shape == (9, 64)
     assert results.of_w.isfinite().all()
