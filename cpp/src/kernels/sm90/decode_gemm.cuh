@@ -91,13 +91,17 @@ struct DecodeGemm {
       c[i] = load_bias<Element>(params.output.c, params.output, column + i);
     }
 
+    auto accumulators = Product::make_accumulators();
     if (is_producer) {
       if (cute::elect_one_sync()) produce(params, work, shared, input);
       __syncwarp();
-      wait_until_stages_are_read();
     } else {
-      consume(work, shared);
+      consume(work, shared, accumulators);
     }
+    // The sums overwrite the stages, which every warp must have finished reading. A barrier for the consumers
+    // alone would do, but racecheck then loses sight of the producers, which wait at the next one.
+    __syncthreads();
+    if (!is_producer) store_sums(accumulators, shared);
 
     if (work.split > 1) {
       cute::cluster_sync();
@@ -117,17 +121,15 @@ struct DecodeGemm {
               work.k_end - work.k_begin);
   }
 
-  // The sums overwrite the stages. The producers need not wait, but racecheck loses sight of a warp that is
-  // at the next barrier while others pass this one.
-  CUTLASS_DEVICE static void wait_until_stages_are_read() { cutlass::arch::NamedBarrier::sync(kThreads, 0u); }
-
-  CUTLASS_DEVICE static void consume(const Work& work, SharedStorage& shared) {
-    auto accumulators = Product::make_accumulators();
+  template <class Accumulators>
+  CUTLASS_DEVICE static void consume(const Work& work, SharedStorage& shared, Accumulators& accumulators) {
     typename Stages::State state;
     Product::run(shared.stages.weight_tensor(), shared.stages.x_tensor(), accumulators, shared.barriers,
                  state, work.k_end - work.k_begin, work.rank, 1, [] {});
+  }
 
-    wait_until_stages_are_read();
+  template <class Accumulators>
+  CUTLASS_DEVICE static void store_sums(const Accumulators& accumulators, SharedStorage& shared) {
     const auto coordinates = typename Product::Mma{}
                                  .get_slice(threadIdx.x)
                                  .partition_C(cute::make_identity_tensor(
