@@ -1,6 +1,7 @@
 #include <cutlass_glu/glu.h>
 
 #include <cstring>
+#include <initializer_list>
 #include <type_traits>
 
 #include "expect.h"
