@@ -103,7 +103,7 @@ def _check_shapes(tensors: Tensors) -> None:
 
 def check_types(named: dict[str, Any]) -> None:
     for name, item in named.items():
-        if not isinstance(item, Tensor) and (item is not None or name in ("x", "w", "down")):
+        if not isinstance(item, Tensor) and (item is not None or name in ("x", "w")):
             found = "None" if item is None else f"a {type(item).__name__}"
             raise TypeError(f"{name} is {found}; expected a tensor")
 

@@ -13,7 +13,7 @@ from ._jit.toolchain import NoKernelError
 from ._padding import MIN_ROWS_TO_PAD_WEIGHT, as_rows, new_aligned, new_padded, padded, without_padding
 
 
-def _after_a_refusal(call: Call, backend: str) -> Tensor:
+def _run_declined(call: Call, backend: str) -> Tensor:
     prepared = _dual_gemm.prepare(call, backend)
     if prepared is None:
         return _fallback.run(call)
@@ -29,7 +29,7 @@ def glu(tensors: Sequence[Any], activation: str, layout: str | None, backend: st
     """`tensors` are x, w, v, b and c, not yet checked."""
     try:
         y = _dual_gemm.try_run(tensors, activation, layout, backend)
-        return _after_a_refusal(check(Tensors(*tensors), activation, layout), backend) if y is None else y
+        return _run_declined(check(Tensors(*tensors), activation, layout), backend) if y is None else y
     except NoKernelError as error:
         _dual_gemm.report(error, backend)
     return _fallback.run(check(Tensors(*tensors), activation, layout))

@@ -120,9 +120,7 @@ def run_glu(tensors: tuple[Any, ...], activation: str, layout: str | None) -> Te
     if _nothing_intercepts(tensors):
         return _forward.glu(tensors, activation, layout, current_backend())
     if _containers.holds_any(tensors):
-        given = LayerArguments._make(
-            (*tensors, None, None, activation, layout, False, None, None, None, None)
-        )
+        given = LayerArguments(*Tensors(*tensors), None, None, activation, layout, False, None)
         return _containers.run(given, run_layer)
     y: Tensor = forward(*tensors, activation, layout)
     return y

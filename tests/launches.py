@@ -30,9 +30,9 @@ def pool_shape(m, n):
     return 2 * max(m, n, K) + 2, max(n + -n % 8, K)
 
 
-def launch(kernel, pool, m, n, activation="silu"):
+def launch(kernel, pool, m, n):
     """Its results, stacked. A kernel that can take a low-rank term gets one."""
-    purpose, activation = pass_of(kernel), find_activation(activation)
+    purpose, activation = pass_of(kernel), find_activation("silu")
     first, second = pool[2:].chunk(2)
     results = pool.new_empty(1 if purpose is Pass.FORWARD else 3, m, n)
     writes = (None, None, *results)[-3:]

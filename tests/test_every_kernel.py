@@ -25,9 +25,8 @@ def test_a_gemm(kernel):
         for dtype in HALVES:
             assert_pass_is_right(purpose, 200, 584, 264, dtype, "gelu", "gate_last", rank=rank)
             assert_pass_is_right(purpose, 65, 517, 97, dtype, offsets=(1, 2, 3))
-        if (
-            "pingpong" in kernel
-        ):  # Three tiles or more for each block, so that both consumers go on to another.
+        if "pingpong" in kernel:
+            # Three tiles or more for each block, so that both consumers go on to another.
             assert_pass_is_right(purpose, 2900, 72, 3400, torch.bfloat16, bias=False)
 
 

@@ -75,8 +75,8 @@ def test_only_torchs_stable_abi_is_used():
     assert not re.findall(r"\b(?:at|c10|torch)::\w+", needed)
 
 
-def python(code, folder, **options):
-    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True, **options)
+def python(code, folder):
+    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
 

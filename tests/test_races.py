@@ -22,7 +22,8 @@ pytestmark = pytest.mark.gpu
 THREADS, LAUNCHES = 4, 100_000
 
 
-def assert_waits_for_its_inputs(kernel, activation="silu"):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_an_early_kernel_reads_nothing_that_is_still_being_written(kernel):
     m, n, writer = 200, 264, "sm90_pingpong_128x96x64"
     require(writer)
     rows, columns = pool_shape(m, n)
@@ -35,7 +36,7 @@ def assert_waits_for_its_inputs(kernel, activation="silu"):
         with forced_kernel(writer):
             assert _dual_gemm.run_pass(source, "dual_gemm", Pass.FORWARD, (None, None, pool))
         between()
-        return launch(kernel, pool, m, n, activation)
+        return launch(kernel, pool, m, n)
 
     expected = write_and_read(torch.cuda.synchronize)
     graph = torch.cuda.CUDAGraph()
@@ -45,11 +46,6 @@ def assert_waits_for_its_inputs(kernel, activation="silu"):
     for _ in range(3):
         graph.replay()
         assert torch.equal(results, expected)
-
-
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_an_early_kernel_reads_nothing_that_is_still_being_written(kernel):
-    assert_waits_for_its_inputs(kernel)
 
 
 def resident_bytes():

@@ -28,11 +28,11 @@ def _arguments(x: Tensor, parameters: Sequence[Any], form: Form, recompute: bool
 
 
 def _takes_down(given: LayerArguments, down: Any) -> bool:
-    if not gains_from_down(may_train(), given.w.shape[0] // (2 if given.layout else 1)):
-        return False
-    return not why_not_plain(down) and (down.weight.dtype, down.weight.device) == (
-        given.w.dtype,
-        given.w.device,
+    w = given.w
+    return (
+        gains_from_down(may_train(), w.shape[0] // (2 if given.layout else 1))
+        and not why_not_plain(down)
+        and (down.weight.dtype, down.weight.device) == (w.dtype, w.device)
     )
 
 
@@ -98,7 +98,7 @@ def run_fused(
     if given is None:
         return None
 
-    tail = tail and [module for module in tail if not does_nothing(module)]
+    tail = [module for module in tail if not does_nothing(module)]
     if tail and _takes_down(given, tail[0]):
         given, tail = given._replace(down=tail[0].weight, down_bias=tail[0].bias), tail[1:]
     return run_tail(run_layer(given), tail)
