@@ -4,8 +4,14 @@ import torch
 from cutlass_glu._library import MISSING
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail where the kernels' tests would skip")
+
+
+def pytest_collection_modifyitems(config, items):
     reason = "there is no CUDA GPU" if not torch.cuda.is_available() else MISSING
+    if reason and config.getoption("require_gpu"):
+        raise pytest.UsageError(f"no kernel can run: {reason}")
     for item in items:
         if reason and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason=reason))
