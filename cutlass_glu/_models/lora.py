@@ -39,14 +39,11 @@ def why_not_fusable(layer: Any) -> str | None:
 
 
 def trains_wider_adapters(projections: Sequence[Any], dtype: torch.dtype) -> bool:
-    weights = [
-        factors[name].weight
+    return torch.is_grad_enabled() and any(
+        factor.weight.requires_grad and factor.weight.dtype != dtype
         for layer in projections
         for name in _active_adapters(layer)
-        for factors in (layer.lora_A, layer.lora_B)
-    ]
-    return torch.is_grad_enabled() and any(
-        weight.requires_grad and weight.dtype != dtype for weight in weights
+        for factor in (layer.lora_A[name], layer.lora_B[name])
     )
 
 
