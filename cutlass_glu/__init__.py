@@ -11,6 +11,9 @@ from ._functional import explain, fused_glu, gated_mlp, glu
 from ._gates.definition import gate
 from ._models.modules import GLU, GatedMLP
 from ._models.patching import patch, unpatch
+from ._stored import restore
+
+from . import _version1  # noqa: F401  # isort: skip (it adds to the modules above)
 
 __all__ = [
     "GLU",
@@ -22,5 +25,6 @@ __all__ = [
     "gated_mlp",
     "glu",
     "patch",
+    "restore",
     "unpatch",
 ]

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ._codegen.activations import SPELLINGS, Activation
-from ._gates.definition import DEFINED, Gate
+from ._codegen.programs import Program
+from ._gates.definition import DEFINED, Gate, require_current
 
 LAYOUTS = ("gate_first", "gate_last", "interleaved")  # In the order of cutlass_glu::Layout, after kSplit.
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -62,7 +63,7 @@ class Call(NamedTuple):
         return (*self.tensors.x.shape[:-1], self.n if self.down is None else self.down.weight.shape[0])
 
 
-def find_activation(name: str | Gate) -> Activation:
+def known_activation(name: str | Gate) -> Activation:
     if isinstance(name, Gate):
         return name._program
     if isinstance(name, str) and name.lower() in SPELLINGS:
@@ -73,6 +74,14 @@ def find_activation(name: str | Gate) -> Activation:
         f"activation is {name!r}; expected one of {', '.join(SPELLINGS)}, "
         "or a function with @cutlass_glu.gate, or the name of one that this process has defined"
     )
+
+
+def find_activation(name: str | Gate) -> Activation:
+    """For a new use, so a user's gate must still be what its function computes."""
+    found = known_activation(name)
+    if isinstance(found, Program):
+        require_current(name if isinstance(name, Gate) else found.name)
+    return found
 
 
 def name_of(activation: str | Gate) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 from . import _dual_gemm, _fallback, _plain
 from ._arguments import Call, Tensors, check
 from ._codegen.tiles import Pass
+from ._gates.definition import DEFINED, require_current
 from ._jit.toolchain import NoKernelError
 from ._padding import MIN_ROWS_TO_PAD_WEIGHT, as_rows, new_aligned, new_padded, padded, without_padding
 
@@ -27,6 +28,8 @@ def _run_declined(call: Call, backend: str) -> Tensor:
 
 def glu(tensors: Sequence[Any], activation: str, layout: str | None, backend: str) -> Tensor:
     """`tensors` are x, w, v, b and c, not yet checked."""
+    if DEFINED:
+        require_current(activation.lower())
     try:
         y = _dual_gemm.try_run(tensors, activation, layout, backend)
         return _run_declined(check(Tensors(*tensors), activation, layout), backend) if y is None else y

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _backward, _forward
-from ._arguments import Call, LayerArguments, find_activation
+from ._arguments import Call, LayerArguments, known_activation
 from ._backend import current_backend, overrides
 from ._backward import BranchGradients, BranchInputs, Source
 from ._codegen.activations import Activation
@@ -85,7 +85,7 @@ def _run_branch_gradients(
     backend: str | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    known = find_activation(activation)
+    known = known_activation(activation)
     source = (kept[0], kept[1]) if len(kept) == 2 else BranchInputs(*kept).as_call(known, layout)
     backend = backend or getattr(kept[0].untyped_storage(), _BACKEND_NOTE, None) or current_backend()
     gradients = _backward.branch_gradients(dout, source, down, known, layout, backend, wanted, n)

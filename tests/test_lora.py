@@ -126,17 +126,22 @@ def test_an_older_peft_is_skipped():
     assert ["before 0.16" in reason for reason in patch(model).skipped.values()] == [True, True]
 
 
-def test_float32_adapters_do_not_train_in_float16():
-    model = adapted(causal("llama")[0].half())
-    patch(model)
-    with torch.no_grad(), recorded_layers() as calls:
-        model(TOKENS)
-    assert len(calls) == 2
-    assert_as_unpatched(model, 0, with_term=False)
-    patch(model.requires_grad_(False))
+@pytest.mark.parametrize("adapters", [torch.float32, torch.float16], ids=str)
+@torch.no_grad()
+def test_float16_stays_finite_wherever_peft_does(adapters):
+    model = adapted(causal("llama")[0].half(), lora_alpha=256)
+    block, x = model.base_model.model.model.layers[0].mlp, torch.zeros(3, 64).half()
+    x[0, 0] = 10_000
+    for linear in (block.gate_proj, block.up_proj):
+        linear.base_layer.weight[:, 0], linear.lora_A.default.weight[:, 0] = 1e-3, 0.5
+        linear.lora_B.default.weight.normal_(std=1e-5)
+        linear.lora_A.to(adapters), linear.lora_B.to(adapters)
+    expected, report = block(x), patch(block)
+    assert expected.isfinite().all()
     with recorded_layers() as calls:
-        model(TOKENS)
-    assert len(calls) == 2
+        assert distance(block(x), expected.double()) < 0.01
+    assert len(calls) == len(report.patched) == (adapters == torch.float16)
+    assert calls or "torch.float32 adapters, which could overflow in torch.float16" in report.skipped[""]
 
 
 def test_two_float16_adapters_under_bfloat16_autocast():

@@ -2,6 +2,8 @@
 
 import re
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any, TypeAlias
@@ -10,14 +12,19 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._codegen.programs import Program, digest
+from .._codegen.programs import LOWERINGS, Program, digest
 from .._library import BUILT_IN_GATES, GATE_INDICES
+from .._reading.with_torch import never_compiled
+from .._stored import LOADERS, reduced
+from .captures import Captures
 from .language import UnsupportedError, torch_functions
 from .tracing import trace
 
 Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 DEFINED: dict[str, "Gate"] = {}  # By name.
+# Several functions can give one program, and so one name.
+_NAMESAKES: dict[str, "weakref.WeakSet[Gate]"] = defaultdict(weakref.WeakSet)
 # Those that the library was not built with, by the index that it is given.
 TO_COMPILE: dict[int, Program] = {}
 _lock = threading.Lock()
@@ -35,8 +42,10 @@ class Gate:
     def __init__(self, program: Program, function: Function | None = None) -> None:
         self._program, self._function = program, function or partial(replay, program)
         update_wrapper(self, self._function, updated=())
+        self._captures = function and Captures(function, program)
         with _lock:
-            DEFINED.setdefault(program.name, self)
+            DEFINED[program.name] = self
+            _NAMESAKES[program.name].add(self)
             if program.name not in GATE_INDICES:
                 index = BUILT_IN_GATES + len(TO_COMPILE)
                 TO_COMPILE[index], GATE_INDICES[program.name] = program, index
@@ -46,6 +55,13 @@ class Gate:
         """For `torch.ops.cutlass_glu.forward`: the function's name, and a hash of what it computes."""
         return self._program.name
 
+    def _why_stale(self) -> str | None:
+        change = self._captures.change() if self._captures else None
+        return change and (
+            f"the gate {self.name} is out of date: {change}. For the new value, define it again with "
+            "cutlass_glu.gate. To keep the old one, bind it, as in `def f(gate, value, number=number)`"
+        )
+
     def __call__(self, /, *branches: Tensor, **named: Tensor) -> Tensor:
         return self._function(*branches, **named)
 
@@ -53,10 +69,60 @@ class Gate:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Gate, (self._program,)  # The function may have no module to be found in.
+        """Without the function, which may have no module to be found in."""
+        require_current(self)
+        steps = [[function, [*operands]] for function, operands in self._program.steps]
+        return reduced("gate", {"name": self.name, "steps": steps, "result": self._program.result})
 
     def __repr__(self) -> str:
         return f"<gate {self.name}>"
+
+
+@never_compiled
+def why_stale(given: Gate | str) -> str | None:
+    """Why the gate may not be used. A name may, for as long as any gate that has it may."""
+    if isinstance(given, Gate):
+        return given._why_stale()
+    if given not in DEFINED or (reason := DEFINED[given]._why_stale()) is None:
+        return None
+    with _lock:
+        others = [*_NAMESAKES[given]]
+    if current := next((other for other in others if not other._why_stale()), None):
+        DEFINED[given] = current
+    return None if current else reason
+
+
+def _check_while_tracing(context: Any) -> None:
+    from .._reading.under_dynamo import TracedFrame
+
+    frame = TracedFrame(context)
+    given = frame.variable("given").value
+    reason = why_stale(given)
+    frame.guard(lambda: why_stale(given) == reason)
+    frame.assign("reason", reason)
+
+
+def require_current(given: Gate | str) -> None:
+    reason = None
+    if torch.compiler.is_dynamo_compiling():
+        from .._reading.under_dynamo import while_tracing
+
+        while_tracing(_check_while_tracing)
+    else:
+        reason = why_stale(given)
+    if reason is not None:
+        raise RuntimeError(reason)
+
+
+def _load(stored: dict[str, Any]) -> Gate:
+    program = Program.from_json(stored | {"aliases": ()})
+    name = f"[a-z0-9_]+_{digest(program.steps, program.result)[:16]}"  # It is to be part of C++ code.
+    if not re.fullmatch(name, program.name) or any(step.function not in LOWERINGS for step in program.steps):
+        raise ValueError(f"the stored gate {program.name!r} is damaged, or from a later cutlass_glu")
+    return Gate(program)
+
+
+LOADERS["gate"] = _load
 
 
 def _check_on_numbers(function: Function, program: Program) -> None:

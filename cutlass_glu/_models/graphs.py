@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from .._arguments import DTYPES
 from .._op import forward, gains_from_down, layer
-from .probe import Form, Probe
+from .._reading.values import Symbol, UnreadableError
+from .._reading.with_torch import name_in_torch
+from . import tensor_rules
+from .formulas import Form
+from .tensors import Branch, Surroundings, Tokens
 
 _PRODUCTS = (
     operator.mul,
@@ -123,6 +127,17 @@ def _has_the_shape_of_y(root: fx.Node, linears: Sequence[_Linear]) -> bool:
     )
 
 
+def _evaluate(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    target: Any = node.target
+    if node.op == "call_method":
+        return tensor_rules.apply(target, *args, **kwargs)
+    is_operator = getattr(operator, getattr(target, "__name__", ""), None) is target
+    if is_operator and not any(isinstance(item, Symbol) for item in args):  # On sizes, or a split's parts.
+        return target(*args)
+    name = target.__name__ if is_operator else name_in_torch(target)
+    return tensor_rules.apply(name or str(target), *args, **kwargs)
+
+
 def _identify(linears: Sequence[_Linear], between: set[fx.Node]) -> Form | None:
     examples = [_example(linear.nodes[-1]) for linear in linears]
     widths = [_present_width(example) for example in examples]
@@ -130,29 +145,18 @@ def _identify(linears: Sequence[_Linear], between: set[fx.Node]) -> Form | None:
     symbols = {given for node in between for given in node.all_input_nodes if _is_number(given)}
     if any(has_free_unbacked_symbols(_example(given)) for given in symbols):
         return None
-    numbers = {given: float(_example(given)) for given in symbols}
-    with unset_fake_temporarily():
-        probe = Probe(examples[0].dim(), min(widths))
-        try:
-            with probe.running():
-                values = {
-                    linear.nodes[-1]: probe.project(width)
-                    for linear, width in zip(linears, widths, strict=True)
-                }
-                for node in sorted(between):
-                    args, kwargs = fx.map_arg(
-                        (node.args, node.kwargs),
-                        lambda given: values[given] if given in values else numbers[given],
-                    )
-                    target: Any = node.target
-                    y = values[node] = (
-                        getattr(args[0], target)(*args[1:], **kwargs)
-                        if isinstance(target, str)
-                        else target(*args, **kwargs)
-                    )
-                return None if probe.objection else probe.identify(y)
-        except Exception:
-            return None
+    values: dict[fx.Node, Any] = {given: float(_example(given)) for given in symbols}
+    first = examples[0]
+    leading = tuple(size if isinstance(size, int) else Tokens(str(size)) for size in first.shape[:-1])
+    surroundings = Surroundings(lambda: leading, lambda: first.device, has_autocast=False)
+    for index, (linear, width) in enumerate(zip(linears, widths, strict=True)):
+        values[linear.nodes[-1]] = Branch.projected(index, width, first.dtype, surroundings)
+    try:
+        for node in sorted(between):
+            y = values[node] = _evaluate(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
+        return y.form(widths) if isinstance(y, Branch) else None
+    except UnreadableError:
+        return None
 
 
 def _has_no_effects(node: fx.Node) -> bool:

@@ -1,78 +1,71 @@
-"""Decides whether the op may stand in for a module. This runs on each call, also under torch.compile."""
+"""Finds out whether the op may stand in for a module, and guards the answer."""
 
-from typing import Any, TypeAlias
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as _every_module
 
 from .._arguments import DTYPES
+from .._containers import is_dtensor
 from .._differentiation import ORDINARY_TYPES
+from .._reading.values import Held
+from .._reading.with_torch import TorchReader
 
-Parameters: TypeAlias = tuple[Tensor, Tensor | None]
-
-SPECIAL_WEIGHT = "has a quantised or otherwise special weight"
+HOOKED = "has a hook, or a forward of its own"
 REPLACED_FORWARD = "is of a class whose forward has been replaced"
 
 
-def has_its_own_forward(kind: Any) -> bool:
-    """Whether that was written in the class's own module. A wrapper can copy its name, but not its file."""
-    code = getattr(kind.forward, "__code__", None)
-    return code is not None and code.co_filename.endswith(kind.__module__.replace(".", "/") + ".py")
+class NotPlainError(Exception):
+    """Calling the module may do more than `F.linear`. The text goes on from the module's name."""
 
 
-_LINEAR_FORWARD = nn.Linear.forward if has_its_own_forward(nn.Linear) else None
+class Linear(NamedTuple):
+    out_features: int
+    dtypes: frozenset[torch.dtype]  # Of the weight and the bias.
+    has_bias: bool
+    adapters: tuple[str, ...] | None = None  # The active ones, of a LoRA layer.
 
 
-def is_linear_forward_replaced() -> bool:
-    return nn.Linear.forward is not _LINEAR_FORWARD
-
-
-def is_hooked(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
+def looks_linear(module: object) -> bool:
+    return isinstance(module, nn.Module) and all(
+        type(vars(module).get(name)) is int for name in ("in_features", "out_features")
     )
 
 
-def has_global_hooks() -> bool:
-    return bool(
-        _every_module._global_forward_hooks
-        or _every_module._global_forward_pre_hooks
-        or _every_module._global_backward_hooks
-        or _every_module._global_backward_pre_hooks
-    )
+def examine_unhooked(reader: TorchReader, module: Held, takes_dtensors: bool) -> Linear:
+    """All but its hooks."""
+    if (kind := reader.type_of(module)) is not nn.Linear:
+        raise NotPlainError(f"is a {kind.__module__}.{kind.__name__}, not a plain Linear")
+    if reader.is_rerouted(module):
+        raise NotPlainError(HOOKED)
+    if not reader.has_stock_forward(module):
+        raise NotPlainError(REPLACED_FORWARD)
+    guard = reader.guard
+    if not guard.test(f"{guard.constant(vars(F))}['linear'] is {guard.constant(torch._C._nn.linear)}"):
+        raise NotPlainError("calls an F.linear that has been replaced")
 
-
-def plain_parameters(linear: Any) -> Parameters | str:
-    """The weight and the bias, or why calling it may do more than `F.linear` with them."""
-    if type(linear) is not nn.Linear:
-        return f"is a {type(linear).__module__}.{type(linear).__name__}, not a plain Linear"
-    if is_hooked(linear):
-        return "has a hook, or a forward of its own"
-    if is_linear_forward_replaced():
-        return REPLACED_FORWARD
-    weight, bias = linear.weight, linear.bias
-    if (
-        type(weight) not in ORDINARY_TYPES
-        or type(bias) not in ORDINARY_TYPES
-        or weight.dtype not in DTYPES
-        or weight.layout != torch.strided
+    weight, bias = (reader.attribute(module, name) for name in ("weight", "bias"))
+    tensors = [weight] if bias is None else [weight, bias]
+    if all(
+        isinstance(tensor, Held)
+        and (reader.type_of(tensor) in ORDINARY_TYPES or (takes_dtensors and is_dtensor(tensor.value)))
+        and guard.same(f"{tensor.variable}.layout") is torch.strided
+        for tensor in tensors
     ):
-        return SPECIAL_WEIGHT
-    return weight, bias
+        dtypes = frozenset(guard.same(f"{tensor.variable}.dtype") for tensor in tensors)
+        shape = reader.shape_of(weight)
+        if dtypes <= {*DTYPES} and len(shape) == 2 and (bias is None or reader.shape_of(bias) == shape[:1]):
+            return Linear(shape[0], dtypes, bias is not None)
+    raise NotPlainError("has a quantised or otherwise special weight")
 
 
-def why_not_plain(linear: Any) -> str | None:
-    found = plain_parameters(linear)
-    return found if isinstance(found, str) else None
+def examine(reader: TorchReader, module: Held, takes_dtensors: bool = False) -> Linear:
+    """Raises NotPlainError."""
+    if reader.type_of(module) is nn.Linear and reader.has_hooks(module):
+        raise NotPlainError(HOOKED)
+    return examine_unhooked(reader, module, takes_dtensors)
 
 
-def does_nothing(module: Any) -> bool:
-    kind = type(module)
-    return (
-        kind is nn.Identity or (kind is nn.Dropout and (module.p == 0 or not module.training))
-    ) and not is_hooked(module)
+def first_weight(module: nn.Module) -> Tensor | None:
+    return next((weight for weight in module.parameters() if weight.dtype in DTYPES), None)

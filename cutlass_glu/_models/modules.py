@@ -9,9 +9,33 @@ from .._arguments import LAYOUTS, find_activation, name_of
 from .._gates.definition import Gate
 from .._layouts import halves
 from .._plain import apply_gate
-from .fusion import run_fused, run_tail
-from .probe import Form
+from .._reading.values import Held, UnreadableError
+from . import fusion
+from .decisions import plan_for, without_memory
+from .formulas import Form
+from .recognition import BlockReader
 from .tensor_parallel import MISPAIRED
+from .tensors import Input, Result
+
+
+def _projection_names(layout: str | None) -> tuple[str, ...]:
+    return ("gate_proj", "up_proj") if layout is None else ("gate_up_proj",)
+
+
+def _read(reader: BlockReader, block: Held, x: Input) -> Result:
+    """In place of reading a forward, since we know what it computes. Each call names the activation."""
+
+    def child(name: str) -> Held:
+        found = reader.attribute(block, name)
+        if not (isinstance(found, Held) and isinstance(found.value, nn.Module)):
+            raise UnreadableError(f"has a {name} that is no module")
+        return found
+
+    layout = reader.attribute(block, "layout")
+    gate, *_ = [reader.project(child(name), x) for name in _projection_names(layout)]
+    dtype = gate.layer_dtype
+    y = Result(surroundings=gate.surroundings, dtype=dtype, form=Form("", layout, 0), layer_dtype=dtype)
+    return reader.follow(child("down_proj"), y) if isinstance(block.value, GatedMLP) else y
 
 
 class _Gated(nn.Module):
@@ -28,7 +52,7 @@ class _Gated(nn.Module):
         super().__init__()
         if layout is not None and layout not in LAYOUTS:
             raise ValueError(f"layout is {layout!r}; expected None or one of {', '.join(LAYOUTS)}")
-        self.in_features, self._width = in_features, width
+        self.in_features = in_features
         self.activation = activation if isinstance(activation, Gate) else find_activation(activation).name
         self.layout, self.recompute = layout, recompute
         if layout is None:
@@ -37,18 +61,21 @@ class _Gated(nn.Module):
         else:
             self.gate_up_proj = nn.Linear(in_features, 2 * width, bias, **factory)
 
-    def _run(self, x: Tensor, tail: list[nn.Module]) -> Tensor:
-        projections = [self.gate_proj, self.up_proj] if self.layout is None else [self.gate_up_proj]
-        out = run_fused(x, projections, Form(name_of(self.activation), self.layout, 0), tail, self.recompute)
-        if out is not None:
-            return out
-        branches = [projection(x) for projection in projections]
+    def _fused(self, x: Tensor) -> Tensor | None:
+        plan = plan_for(self, x, None, _read)
+        return None if plan is None else fusion.run(self, x, plan, name_of(self.activation), self.recompute)
+
+    def _unfused(self, x: Tensor, width: int) -> Tensor:
+        branches = [getattr(self, name)(x) for name in _projection_names(self.layout)]
         if self.layout is not None:
             columns = branches[0].shape[-1]
-            if columns != 2 * self._width and (self.layout != "interleaved" or columns % 2 != 0):
-                raise RuntimeError(f"gate_up_proj gave {columns} of {2 * self._width} columns: {MISPAIRED}")
+            if columns != 2 * width and (self.layout != "interleaved" or columns % 2 != 0):
+                raise RuntimeError(f"gate_up_proj gave {columns} of {2 * width} columns: {MISPAIRED}")
             branches = [*halves(branches[0], self.layout, branches[0].dim() - 1)]
-        return run_tail(apply_gate(find_activation(self.activation), *branches), tail)
+        return apply_gate(find_activation(self.activation), *branches)
+
+    def __getstate__(self) -> Any:
+        return without_memory(super().__getstate__())
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, layout={self.layout!r}, recompute={self.recompute}"
@@ -75,7 +102,8 @@ class GLU(_Gated):
         self.out_features = out_features
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._run(x, [])
+        y = self._fused(x)
+        return self._unfused(x, self.out_features) if y is None else y
 
 
 class GatedMLP(_Gated):
@@ -100,4 +128,9 @@ class GatedMLP(_Gated):
         self.down_proj = nn.Linear(hidden_features, in_features, bias, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._run(x, [self.down_proj])
+        out = self._fused(x)
+        return self.down_proj(self._unfused(x, self.hidden_features)) if out is None else out
+
+
+# The names under which pickles store them.
+GLU.__module__ = GatedMLP.__module__ = "cutlass_glu"

@@ -1,25 +1,22 @@
 """`patch` gives each gated block a subclass of its own class, whose forward tries the op first."""
 
-import inspect
+import sys
+import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cache, partial, wraps
-from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from .._arguments import autocast_target
-from .._containers import is_dtensor
-from . import tensor_parallel
-from .fusion import obstacle, run_fused
-from .linears import SPECIAL_WEIGHT, is_hooked, why_not_plain
+from . import lora
+from .classes import Patched, original_of, patched_class, read_forward
+from .decisions import MEMORY, Memory, reading_of, why_watched
+from .linears import first_weight, looks_linear
 from .modules import GLU, GatedMLP
-from .recipe import Recipe
-from .recognition import NoGluError, recognise
-from .shadows import setting_at
+from .recognition import Reading
 
-_RECIPE = "_cutlass_glu_recipe"
+_NEVER_FUSED = Reading(lambda block: True, lambda x, keyword: True, None)
+_lock = threading.RLock()
 
 
 @dataclass
@@ -39,123 +36,6 @@ class Report:
         )
 
 
-def _is_as_traced(block: Any, recipe: Recipe) -> bool:
-    for name, kind in recipe.inlined:
-        child: Any = getattr(block, name, None)
-        if type(child) is not kind or is_hooked(child):
-            return False
-    for path, value in recipe.settings:  # noqa: SIM110 (a generator costs host time)
-        if setting_at(block, path) != value:
-            return False
-    return True
-
-
-def _cast_for(linear: nn.Linear, y: Tensor) -> Tensor:
-    out: Tensor = linear(y.to(linear.weight.dtype))
-    return out
-
-
-def _with_casts(tail: list[Any], x: Tensor) -> list[Any] | None:
-    """T5 keeps its last Linear in float32 and casts for it. The trace, in one dtype, never saw that."""
-    for index, module in enumerate(tail):
-        weight = module.weight if type(module) is nn.Linear else next(module.parameters(), None)
-        if (
-            weight is None
-            or weight.dtype == x.dtype
-            or not weight.is_floating_point()
-            or not hasattr(module, "in_features")
-        ):
-            continue
-        if why_not_plain(module):
-            return None
-        tail[index] = partial(_cast_for, module)
-    return tail
-
-
-def _try_fused(block: Any, x: Any) -> Tensor | None:
-    recipe = getattr(block, _RECIPE, None)
-    if (
-        recipe is None
-        or not isinstance(x, Tensor)
-        or x.dim() not in recipe.ranks
-        or not _is_as_traced(block, recipe)
-    ):
-        return None
-    autocast = autocast_target(x)
-    if x.dtype not in recipe.dtypes or (autocast is not None and autocast not in recipe.autocast_dtypes):
-        return None
-    children = []
-    for name in recipe.projections + recipe.tail:
-        child = getattr(block, name, None)
-        if not isinstance(child, nn.Module):
-            return None
-        children.append(child)
-    count, layout = len(recipe.projections), recipe.form.layout
-    if (
-        layout
-        and children[0]._forward_hooks
-        and not torch.compiler.is_compiling()
-        and tensor_parallel.would_mispair(children[0], layout, x.dim())
-    ):
-        raise RuntimeError(f"in this {type(block).__name__}, {tensor_parallel.MISPAIRED}")
-    tail = _with_casts(children[count:], x) if recipe.tail and autocast is None else children[count:]
-    return None if tail is None else run_fused(x, children[:count], recipe.form, tail)
-
-
-def _new_patched(original: Any) -> nn.Module:
-    return object.__new__(_patched_class(original, original.forward))
-
-
-@cache
-def _patched_class(original: Any, traced_forward: Any) -> type[nn.Module]:
-    keyword = [*inspect.signature(traced_forward).parameters, None][1]
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        out = None
-        if len(args) + len(kwargs) == 1 and original.forward is traced_forward:
-            out = _try_fused(self, args[0] if args else kwargs.get(keyword or ""))
-        return original.forward(self, *args, **kwargs) if out is None else out
-
-    def reduce(self: Any, protocol: int) -> Any:
-        """Pickle and deepcopy could not find this class by its name."""
-        reduced = original.__reduce_ex__(self, max(protocol, 2))
-        return (_new_patched, (original,), *reduced[2:]) if type(self) is patched else reduced
-
-    # The name stays, since libraries choose what to shard or offload by it.
-    members = {
-        "forward": wraps(original.forward, updated=())(forward),
-        "__reduce_ex__": reduce,
-        "__module__": original.__module__,
-        "__qualname__": original.__qualname__,
-        "__doc__": original.__doc__,
-        "_cutlass_glu_original": original,
-    }
-    patched: type[nn.Module] = type(original)(original.__name__, (original,), members)
-    return patched
-
-
-def _why_unfused(block: nn.Module, recipe: Recipe) -> str | None:
-    projections = [getattr(block, name) for name in recipe.projections]
-    if "forward" in vars(block):
-        return "its forward has been replaced or wrapped"
-    if tensor_parallel.would_mispair(projections[0], recipe.form.layout):
-        return tensor_parallel.MISPAIRED
-    for name, projection in zip(recipe.projections, projections, strict=True):
-        reason = obstacle(projection)
-        # FSDP gathers its DTensors for each call.
-        is_gathered = reason == SPECIAL_WEIGHT and all(map(is_dtensor, projection.parameters()))
-        if reason and not is_gathered and not tensor_parallel.are_column_parallel(projections):
-            return f"{name} {reason}"
-    return next((f"{name} has a hook" for name, _ in recipe.inlined if is_hooked(getattr(block, name))), None)
-
-
-def _restore(block: nn.Module) -> None:
-    vars(block).pop(_RECIPE, None)
-    # If another library has subclassed ours since, ours stays, and without a recipe does nothing.
-    if original := vars(type(block)).get("_cutlass_glu_original"):
-        block.__class__ = original
-
-
 def _blocks(model: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -168,32 +48,105 @@ def _blocks(model: nn.Module) -> list[tuple[str, nn.Module]]:
     ]
 
 
+def _linears(block: nn.Module) -> list[nn.Module]:
+    children = () if lora.is_lora(type(block)) else block._modules.values()
+    return [child for child in children if child is not None and looks_linear(child)]
+
+
+def _is_shaped_like_a_glu(block: nn.Module) -> bool:
+    """For a forward whose gate could not be read."""
+    sizes = [(vars(linear)["in_features"], vars(linear)["out_features"]) for linear in _linears(block)]
+    return any(
+        sorted(sizes) in (sorted([(k, n), (k, n), (n, k)]), sorted([(k, 2 * n), (n, k)]))
+        for n, k in sizes
+        if n != k
+    )
+
+
+def _likely_inputs(block: nn.Module) -> list[Tensor]:
+    """For each Linear, an x that it takes. It has no tokens, and only its kind is ever looked at."""
+    kinds: dict[tuple[int, torch.dtype, torch.device], None] = {}
+    for linear in _linears(block):
+        weight = first_weight(linear)
+        dtype, device = (
+            (torch.float32, torch.device("cpu")) if weight is None else (weight.dtype, weight.device)
+        )
+        kinds[vars(linear)["in_features"], dtype, device] = None
+    return [torch.empty(0, 0, width, dtype=dtype, device=device) for width, dtype, device in kinds]
+
+
+def _gathered_by_fsdp(model: nn.Module) -> set[int]:
+    """The ids of the modules whose weights FSDP gathers for each call."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    gathered: set[int] = set()
+    for module in model.modules() if fsdp else ():
+        if fsdp and isinstance(module, fsdp.FSDPModule) and id(module) not in gathered:
+            gathered.update(map(id, module.modules()))
+    return gathered
+
+
+def _rehearse(block: nn.Module, is_gathered: bool, kept: set[Reading]) -> Reading | None:
+    """What the block's next call would decide. `kept` holds the readings, so that like blocks find them."""
+    readings = []
+    for x in _likely_inputs(block):
+        readings.append(reading_of(block, x, None, read_forward, is_gathered))
+        kept.add(readings[-1])
+        if readings[-1].plan:
+            return readings[-1]
+    return max(readings, key=lambda reading: (reading.fits_x, reading.has_gate), default=None)
+
+
+def _restore(block: nn.Module) -> None:
+    if isinstance(block, Patched):
+        block.__class__ = original_of(type(block))
+        vars(block).pop(MEMORY, None)
+    if isinstance(block, Patched):  # Another library has subclassed ours, so ours has to stay.
+        vars(block)[MEMORY] = Memory(_NEVER_FUSED)
+
+
+def _is_wrapped(block: nn.Module) -> bool:
+    ancestors = type(block).__mro__
+    later = ancestors[: ancestors.index(Patched) - 1] if Patched in ancestors else ()
+    return "forward" in vars(block) or any("forward" in vars(kind) for kind in later)
+
+
+def _patch_block(block: nn.Module, is_gathered: bool, kept: set[Reading]) -> str | None:
+    """Why it is not fused: None if it is, and an empty text if it does not even look gated."""
+    reading = _rehearse(block, is_gathered, kept)
+    if reading is None or reading.plan is None or _is_wrapped(block):
+        _restore(block)
+        if reading and reading.plan:
+            return "its forward has been replaced or wrapped"
+        looks_gated = reading and (reading.has_gate or _is_shaped_like_a_glu(block))
+        return reading.reason if reading and looks_gated else ""
+    if not isinstance(block, Patched):
+        block.__class__ = patched_class(type(block))
+        return _patch_block(block, is_gathered, kept)  # A guard is for one class.
+    vars(block)[MEMORY] = Memory() if is_gathered else Memory(reading)
+    return why_watched()
+
+
 def patch(model: nn.Module) -> Report:
     """Makes every GLU in `model` run fused, in place. No weight is copied or moved, and no name changes.
 
-    A block is recognised by what it computes. On each call it checks that its Linears are still plain, or
-    have LoRA adapters, and otherwise runs its own forward. Each call of this reports on the model anew.
+    A block is recognised by reading its forward, which is not run. Each call checks everything that the
+    forward reads, and runs that forward where the op may not stand in. Each `patch` reports anew.
     """
-    report = Report()
-    for name, block in _blocks(model):
-        _restore(block)
-        try:
-            recipe = recognise(block)
-        except NoGluError as error:
-            if str(error):
-                report.skipped[name] = str(error)
-            continue
-        if reason := _why_unfused(block, recipe):
-            report.skipped[name] = reason
-            continue
-        if not hasattr(block, "_cutlass_glu_original"):
-            block.__class__ = _patched_class(cast(Any, type(block)), type(block).forward)
-        vars(block)[_RECIPE] = recipe
-        report.patched.append(name)
+    report, blocks = Report(), _blocks(model)
+    kept: set[Reading] = set()
+    with _lock, torch._C.DisableTorchFunction():
+        gathered = _gathered_by_fsdp(model)
+        for name, block in blocks:
+            reason = _patch_block(block, id(block) in gathered, kept)
+            if reason is None:
+                report.patched.append(name)
+            elif reason:
+                report.skipped[name] = reason
     return report
 
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`."""
-    for _, block in _blocks(model):
-        _restore(block)
+    with _lock:
+        for _, block in _blocks(model):
+            _restore(block)

@@ -1,19 +1,30 @@
 """Linears under torch's ColwiseParallel. Its hooks convert to and from DTensors, and the op goes between."""
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from .._containers import is_dtensor
-from .linears import is_linear_forward_replaced
 
 MISPAIRED = (
     "a merged weight is sharded by rows, and each rank splits its own shard, which pairs the wrong rows "
     "unless they were arranged for that; gather the projection's output, or leave this block unpatched"
 )
+
+
+class Style(NamedTuple):
+    before: tuple[Any, ...]  # What the hooks were given: layouts, and then whether the output is local.
+    after: tuple[Any, ...]
+    local_rows: int
+    ranks: int
+
+    def gives_shards(self, rank: int) -> bool:
+        """Whether the block's own code sees only this process's columns. `rank` is x's."""
+        placements, is_local = self.after
+        is_sharded = any(placement.is_shard(-1) or placement.is_shard(rank - 1) for placement in placements)
+        return self.ranks > 1 and is_local and is_sharded
 
 
 def _settings(hooks: dict[int, Any], function: object) -> tuple[Any, ...] | None:
@@ -23,33 +34,17 @@ def _settings(hooks: dict[int, Any], function: object) -> tuple[Any, ...] | None
     return next((item.args for item in bound if getattr(item, "func", None) is function), None)
 
 
-def _style(linear: Any) -> tuple[Any, ...] | None:
+def style_of(linear: nn.Linear) -> Style | None:
+    """None unless ColwiseParallel's are its only hooks."""
     styles = sys.modules.get("torch.distributed.tensor.parallel.style")
-    if styles is None or type(linear) is not nn.Linear or not is_dtensor(linear.weight):
+    weight: Any = linear._parameters.get("weight")
+    if styles is None or not is_dtensor(weight) or linear._backward_hooks or linear._backward_pre_hooks:
         return None
     before = _settings(linear._forward_pre_hooks, styles.ColwiseParallel._prepare_input_fn)
     after = _settings(linear._forward_hooks, styles.ColwiseParallel._prepare_output_fn)
-    has_others = linear._backward_hooks or linear._backward_pre_hooks or "forward" in vars(linear)
-    has_others = has_others or is_linear_forward_replaced()
-    return None if before is None or after is None or has_others else (before, after)
-
-
-def are_column_parallel(projections: Sequence[nn.Module]) -> bool:
-    if torch.compiler.is_compiling():  # It cannot trace the look into the hooks.
-        return False
-    first, *others = map(_style, projections)
-    return first is not None and all(other == first for other in others)
-
-
-def would_mispair(linear: Any, layout: str | None, rank: int = 0) -> bool:
-    """Whether code that splits this projection's output would do so on a shard. `rank` is x's, if known."""
-    style = _style(linear)
-    if style is None or layout in (None, "interleaved") or linear.weight.device_mesh.size() == 1:
-        return False
-    placements, is_local = style[1]
-    return bool(is_local) and any(
-        placement.is_shard(-1) or placement.is_shard(rank - 1) for placement in placements
-    )
+    if before is None or after is None:
+        return None
+    return Style(before, after, weight._local_tensor.shape[0], weight.device_mesh.size())
 
 
 def between_hooks(linear: nn.Module, x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:

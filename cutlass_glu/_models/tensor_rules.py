@@ -1,0 +1,266 @@
+"""The functions of torch that a GLU can be written with, on the stand-ins of `tensors.py`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._reading.values import Held, UnreadableError, leaves
+from .formulas import ACTIVATIONS, FUNCTIONS, Columns, Formula
+from .tensors import Branch, Result, Tokens, Traced
+
+# Autocast runs these in float32, except on a CPU. Dividing a number by a tensor is a reciprocal.
+_WIDENED_BY_AUTOCAST = ("exp", "pow", "square", "reciprocal")
+_ALIASES = {"multiply": "mul", "divide": "div", "truediv": "div", "subtract": "sub", "negative": "neg"}
+_CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    return wide in _CASTS.values() and torch.promote_types(wide, narrow) == wide
+
+
+def _branch(value: Any) -> Branch:
+    if isinstance(value, Branch):
+        return value
+    if isinstance(value, Held):
+        raise UnreadableError(f"computes with {value.label}")
+    if isinstance(value, Tokens):
+        raise UnreadableError("depends on the number of tokens")
+    if isinstance(value, Result):
+        raise UnreadableError("does more than call its children on the GLU")
+    raise UnreadableError("computes with more than the projections of its input")
+
+
+def _fresh(like: Branch, **changes: Any) -> Branch:
+    """In memory of its own."""
+    return replace(replace(like, formula=like.current(), writes=[], writes_seen=0, place=None), **changes)
+
+
+def _computed(name: str, function: Callable[..., Formula], *operands: Any) -> Branch:
+    branches = [_branch(operand) for operand in operands if not isinstance(operand, Real)]
+    first, last = branches[0], branches[-1]
+    if first.trailing != last.trailing or first.layer_dtype != last.layer_dtype:
+        raise UnreadableError("broadcasts one branch over the other")
+    dtype = torch.promote_types(first.known_dtype(), last.known_dtype())
+    if name in _WIDENED_BY_AUTOCAST and first.surroundings.has_autocast:
+        is_cpu = first.surroundings.device().type == "cpu"
+        dtype = dtype if is_cpu else torch.promote_types(dtype, torch.float32)
+    formulas = (item.current() if isinstance(item, Branch) else Formula.of(item) for item in operands)
+    return _fresh(first, formula=function(*formulas), dtype=dtype, is_wider=dtype != first.layer_dtype)
+
+
+def _written(target: Branch, result: Branch) -> Branch:
+    target.writes.append(target.place)
+    target.formula, target.writes_seen = result.formula, len(target.writes)
+    target.is_wider = target.dtype != target.layer_dtype
+    return target
+
+
+def _unary(name: str, input: Any, inplace: bool = False) -> Branch:
+    if type(inplace) is not bool:
+        raise TypeError
+    result = _computed(name, FUNCTIONS[name], input)
+    return _written(input, result) if inplace else result
+
+
+def _gelu(input: Any, approximate: str = "none") -> Branch:
+    return _computed("gelu", ACTIVATIONS[{"none": "gelu", "tanh": "fast_gelu"}[approximate]], input)
+
+
+def _div(input: Any, other: Any) -> Branch:
+    name = "reciprocal" if isinstance(input, Real) else "div"
+    return _computed(name, lambda left, right: left * right.reciprocal(), input, other)
+
+
+def _pow(input: Any, exponent: Any) -> Branch:
+    if not isinstance(exponent, Real):
+        raise UnreadableError("raises to a power that is no number")
+    return _computed("pow", lambda base: base ** float(exponent), input)
+
+
+def cast(input: Traced, dtype: torch.dtype) -> Traced:
+    if dtype == input.dtype:
+        return input
+    if isinstance(input, Result):
+        is_wider = input.is_wider and not _holds(input.layer_dtype, dtype)
+        return replace(input, dtype=dtype, steps=(*input.steps, ("cast", dtype)), is_wider=is_wider)
+    if not isinstance(input, Branch):
+        raise UnreadableError("casts its input")
+    if not _holds(dtype, input.layer_dtype):
+        raise UnreadableError(f"rounds a branch of {input.layer_dtype} to {dtype}")
+    return _fresh(input, dtype=dtype, is_wider=input.is_wider and dtype != input.layer_dtype)
+
+
+def _to(
+    input: Traced, *args: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False
+) -> Traced:
+    for given in (*args, device):
+        if isinstance(given, Traced):
+            dtype = given.known_dtype()
+        elif isinstance(given, torch.dtype):
+            dtype = given
+        elif given is not None and not (input.dtype and given == input.surroundings.device()):
+            raise UnreadableError("moves a tensor")
+    if not isinstance(dtype, torch.dtype | None):
+        raise TypeError
+    return cast(input, dtype) if dtype else input
+
+
+def _contiguous(input: Any) -> Traced:
+    if isinstance(input, Result):
+        return replace(input, steps=(*input.steps, ("contiguous", None)))
+    return replace(
+        _branch(input)
+    )  # It may or may not be a copy, so neither may be used once the other changes.
+
+
+def _axis(input: Branch, dim: int) -> int:
+    """Among the trailing sizes."""
+    if type(dim) is not int:
+        raise TypeError
+    axis = dim + len(input.trailing) if dim < 0 else dim - len(input.surroundings.leading())
+    if axis not in range(len(input.trailing)):
+        raise UnreadableError("cuts or reshapes along the tokens")
+    return axis
+
+
+def _cut(input: Branch, index: tuple[Any, ...]) -> Branch:
+    """`index` is into the trailing sizes."""
+    columns = input.current().lone_variable()
+    if not isinstance(columns, Columns):
+        raise UnreadableError("splits more than a projection")
+    every = np.arange(len(columns.taken))
+    kept = every.reshape(input.trailing)[index]
+    flat = kept.ravel()
+    part = slice(int(flat[0]), int(flat[-1]) + 1, max(1, int(flat[:2][-1] - flat[0])))
+    if not np.array_equal(every[part], flat):
+        raise UnreadableError("takes its gate from columns in no known layout")
+    return replace(
+        input,
+        formula=Formula.of(Columns(columns.projection, columns.taken[part])),
+        trailing=kept.shape,
+        place=input.place and input.place[part],
+        writes_seen=len(input.writes),
+    )
+
+
+def _along(input: Branch, dim: int, part: int | slice) -> Branch:
+    return _cut(input, (*[slice(None)] * _axis(input, dim), part))
+
+
+def _getitem(input: Any, index: Any) -> Branch:
+    input, parts = _branch(input), [*index] if type(index) is tuple else [index]
+    if not all(type(leaf) in (int, type(None), type(...)) for leaf in leaves(parts)) or any(
+        type(part) not in (int, slice, type(...)) for part in parts
+    ):
+        raise UnreadableError("indexes by more than numbers and slices")
+    if parts[0] is not ... or len(parts) > len(input.trailing) + 1:
+        at = parts.index(...) if ... in parts else len(parts)
+        whole = [slice(None)] * (len(input.shape()) - len(parts) + (... in parts))
+        parts, count = [*parts[:at], *whole, *parts[at + 1 :]], len(input.surroundings.leading())
+        if any(part != slice(None) for part in parts[:count]):
+            raise UnreadableError("cuts or reshapes along the tokens")
+        parts = parts[count:]
+    return _cut(input, tuple(parts))
+
+
+def _split(tensor: Any, split_size_or_sections: Any = None, dim: int = 0, split_size: Any = None) -> Any:
+    sizes = split_size_or_sections or split_size
+    width = _branch(tensor).trailing[_axis(tensor, dim)]
+    if type(sizes) is int:
+        sizes = [min(sizes, width - start) for start in range(0, width, sizes)[:16]]
+    if sum(sizes) != width:
+        raise ValueError
+    ends = np.cumsum(sizes).tolist()
+    return tuple(_along(tensor, dim, slice(end - size, end)) for size, end in zip(sizes, ends, strict=True))
+
+
+def _chunk(input: Any, chunks: int, dim: int = 0) -> Any:
+    return _split(input, math.ceil(_branch(input).trailing[_axis(input, dim)] / chunks), dim)
+
+
+def _unbind(input: Any, dim: int = 0) -> tuple[Branch, ...]:
+    if _branch(input).trailing[_axis(input, dim)] != 2:
+        raise ValueError
+    return _along(input, dim, 0), _along(input, dim, 1)
+
+
+def _narrow(input: Any, dim: int, start: int, length: int) -> Branch:
+    start = range(_branch(input).trailing[_axis(input, dim)])[start]
+    return _along(input, dim, slice(start, start + length))
+
+
+def _glu(input: Any, dim: int = -1) -> Branch:
+    value, gate = _chunk(input, 2, dim)
+    return _computed("mul", Formula.__mul__, _unary("sigmoid", gate), value)
+
+
+def _reshaped(input: Branch, trailing: Sequence[Any]) -> Branch:
+    if not trailing or any(type(size) is not int for size in trailing):
+        raise UnreadableError("cuts or reshapes along the tokens")
+    return replace(input, trailing=np.empty(math.prod(input.trailing), bool).reshape(trailing).shape)
+
+
+def _view(input: Any, *sizes: Any) -> Branch:
+    sizes = tuple(sizes[0]) if len(sizes) == 1 and type(sizes[0]) in (tuple, list) else sizes
+    leading = _branch(input).surroundings.leading()
+    return _reshaped(input, sizes[len(leading) :] if sizes[: len(leading)] == leading else ())
+
+
+def _unflatten(input: Any, dim: int, sizes: Sequence[int]) -> Branch:
+    axis = _axis(_branch(input), dim)
+    return _reshaped(input, (*input.trailing[:axis], *sizes, *input.trailing[axis + 1 :]))
+
+
+def _size(input: Traced, dim: int | None = None) -> Any:
+    return input.shape() if dim is None else input.shape()[dim]
+
+
+_ARITHMETIC: dict[str, Callable[..., Branch]] = {
+    **{name: partial(_unary, name) for name in FUNCTIONS},
+    "add": lambda input, other: _computed("add", Formula.__add__, input, other),
+    "sub": lambda input, other: _computed("sub", Formula.__sub__, input, other),
+    "mul": lambda input, other: _computed("mul", Formula.__mul__, input, other),
+    "div": _div,
+    "pow": _pow,
+    "gelu": _gelu,
+}
+_RULES: dict[str, Callable[..., Any]] = {
+    **_ARITHMETIC,
+    **{name: partial(cast, dtype=dtype) for name, dtype in _CASTS.items()},
+    **dict.fromkeys(("view", "reshape"), _view),
+    "to": _to,
+    "type": lambda input, dtype: _to(input, dtype=dtype),
+    "type_as": lambda input, other: cast(input, other.known_dtype()),
+    "contiguous": _contiguous,
+    "clone": lambda input: _fresh(_branch(input)),
+    "getitem": _getitem,
+    "split": _split,
+    "chunk": _chunk,
+    "unbind": _unbind,
+    "select": lambda input, dim, index: _along(_branch(input), dim, int(index)),
+    "narrow": _narrow,
+    "glu": _glu,
+    "unflatten": _unflatten,
+    "size": _size,
+    "dim": lambda input: len(input.shape()),
+}
+
+
+def apply(name: str, *args: Any, **kwargs: Any) -> Any:
+    """`name` is that of a function, a method or an operator. Raises UnreadableError."""
+    stem = name.removesuffix("_")
+    stem = stem[1:] if stem in ("iadd", "isub", "imul", "itruediv", "ipow") else stem
+    writes, stem = stem != name and isinstance(args[0], Traced), _ALIASES.get(stem, stem)
+    if stem not in (_ARITHMETIC if writes else _RULES):
+        raise UnreadableError(f"applies {name}, which is no part of a GLU")
+    try:
+        result = _RULES[stem](*args, **kwargs)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        raise UnreadableError(f"gives {name} arguments that no GLU does") from None
+    return _written(args[0], result) if writes else result
