@@ -8,7 +8,7 @@ from support import layer
 import cutlass_glu
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 SAMPLES = {
     f"{page.stem}-{index}": sample
     for page in PAGES

@@ -1,6 +1,7 @@
 """A gate never quietly uses the old value of a number that its function reads."""
 
 import functools
+import gc
 import pickle
 import re
 import types
@@ -120,6 +121,15 @@ def test_every_kind_of_capture(monkeypatch):
     for message, gate in gates.items():
         with pytest.raises(RuntimeError, match=re.escape(message)):
             glu(x, w, v, activation=gate)
+
+
+def test_a_loaded_copy_does_not_hide_a_change():
+    settings, (x, w, v, *_) = {"beta": 1}, mlp(9, 16, 24)
+    name = pickle.loads(pickle.dumps(reading(settings))).name
+    gc.collect()
+    settings["beta"] = 3
+    with pytest.raises(RuntimeError, match="was 1 and is now 3"):
+        glu(x, w, v, activation=name)
 
 
 def test_both_remedies_work():

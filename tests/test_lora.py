@@ -144,6 +144,14 @@ def test_float16_stays_finite_wherever_peft_does(adapters):
     assert calls or "torch.float32 adapters, which could overflow in torch.float16" in report.skipped[""]
 
 
+def test_float32_adapters_on_float16_are_fused_once_autocast_is_on():
+    model = adapted(causal("llama")[0].half())
+    assert ["use autocast" in reason for reason in patch(model).skipped.values()] == [True, True]
+    with torch.autocast("cpu", torch.float16), recorded_layers() as calls:
+        model(TOKENS)
+    assert len(calls) == 2
+
+
 def test_two_float16_adapters_under_bfloat16_autocast():
     model = adapted(causal("llama")[0])
     model.add_adapter("second", peft.LoraConfig(r=4, target_modules=GATE_AND_UP, init_lora_weights=False))

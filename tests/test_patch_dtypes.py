@@ -49,6 +49,16 @@ def test_a_product_that_stays_in_float32_is_not_rounded(dtype):
     assert f"keeps the product wider than the {dtype}" in patch(block).skipped[""]
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+@torch.no_grad()
+def test_nor_is_one_that_is_rounded_only_after_a_child(autocast):
+    block = Block(lambda m, x: m.out(m.norm(F.silu(m.p(x).float()) * m.q(x).float()).half())).half()
+    block.norm = nn.LayerNorm(16)
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
+        assert_alike(*with_twin(block), x := 1000 * torch.randn(5, 8).half(), fused=False)
+        assert block(x).isfinite().all()
+
+
 @torch.no_grad()
 def test_an_activation_in_float32_is_fused_and_stays_finite(device):
     def body(m, x):

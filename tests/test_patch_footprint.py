@@ -136,11 +136,11 @@ class Registering(abc.ABCMeta):
 class Registered(Block, metaclass=Registering):
     by_name = {}  # noqa: RUF012
 
-    def __init_subclass__(cls, name):
-        cls.by_name[name] = cls
+    def __init_subclass__(cls, key):
+        cls.by_name[key] = cls
 
 
-class Entry(Registered, name="entry"):
+class Entry(Registered, key="entry"):
     pass
 
 
@@ -167,6 +167,36 @@ def test_another_librarys_subclass_of_ours():
     assert_alike(block, twin, fused=True)
     block.__class__ = type("Theirs", (type(block),), {"forward": lambda self, x: x})
     assert patch(block).skipped == {"": "its forward has been replaced or wrapped"}
+
+
+def test_a_forward_that_was_kept_outlasts_unpatch():
+    block, twin = with_twin(Block(swiglu))
+    kept = block.forward
+    block.forward = lambda x: kept(x)
+    assert patch(block).skipped == {"": "its forward has been replaced or wrapped"}
+    assert type(block) is Block
+    assert_alike(block, twin, fused=False)
+
+
+def test_a_forward_that_is_put_on_our_class_is_kept(monkeypatch):
+    block, _ = with_twin(Block(swiglu))
+    monkeypatch.setattr(type(block), "forward", lambda self, x: x)
+    assert patch(block).patched == []
+    unpatch(block)
+    assert block(x := torch.randn(5, 8)) is x
+
+
+def test_odd_modules_do_not_stop_it():
+    class Frozen(Block):
+        def __setattr__(self, name, value):
+            assert not hasattr(self, "mask")
+            super().__setattr__(name, value)
+
+    odd, parametrised = Block(lambda m, x: next(m.seen)), Block(swiglu)
+    odd.p.in_features = -1
+    nn.utils.parametrize.register_parametrization(parametrised, "learned", nn.Identity())
+    assert patch(nn.ModuleList([Frozen(swiglu), odd, parametrised])).patched == ["0"]
+    nn.utils.parametrize.remove_parametrizations(parametrised, "learned")
 
 
 def test_from_several_threads():

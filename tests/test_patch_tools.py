@@ -162,6 +162,14 @@ def test_like_blocks_share_one_graph():
     assert (ran, len(graphs)) == ([True] * 3, 1)
 
 
+def test_each_class_has_its_own_limit_of_graphs():
+    for _ in range(10):
+        block, _ = with_twin(type("Another", (Block,), {})(swiglu))
+        function, ran, _ = compiled(block)
+        function(torch.randn(5, 8))
+        assert ran == [True]
+
+
 def test_a_compiled_block_under_function_modes():
     (block, twin), x = with_twin(Block(swiglu)), torch.randn(5, 8)
     function, ran, _ = compiled(block, fullgraph=False)

@@ -63,6 +63,7 @@ class Thing(Base):
         self.items, self.pair, self.table = [1, 2, 3], (5, (6, 7)), OrderedDict(a=1, b=2)
         self.config, self.slotted, self.point = SimpleNamespace(scale=0.5), Slotted(), Point(8, 9)
         self.renaming, self.lazy, self.bound = Renaming(), Lazy(key=6), self.twice
+        self.limit, self.names = math.nan, {"a"}
         self.partial, self.log = functools.partial(Base.method, None, 1, c=9), []
 
     @property
@@ -158,6 +159,15 @@ def shadows(t):
     return [item for item in t.items], (lambda: item)(), [(lambda: n)() for n in t.items]
 
 
+def may_catch(t):
+    if t.flag:
+        return [item for item in t.items]
+    try:
+        return t.absent
+    except AttributeError:
+        return 0
+
+
 READABLE = {
     "arithmetic": lambda t: (t.n + 1, -t.n, +t.n, ~t.n, t.n**2 / 3, t.n % 3, t.n << 1, t.n & 6 | 1 ^ 2),
     "comparisons": lambda t: (1 < t.n <= 4, 5 < t.n < 9, t.n != 4, not t.flag, t.text in {"a", "gelu_new"}),
@@ -167,6 +177,7 @@ READABLE = {
         1 if t.nothing is None else 2,
         t.config is not None,
     ),
+    "NaN and sets": lambda t: (math.isnan(t.limit), "a" in t.names),
     "globals": lambda t: FACTOR * math.sqrt(2 / math.pi) * max(t.n, 2),
     "attributes": lambda t: (t.config.scale, t.slotted.size, t.point.y, t.double, t.shared, Thing.shared),
     "custom lookups": lambda t: (t.renaming.width, getattr(t.renaming, "absent", 1), t.lazy.key),
@@ -192,7 +203,7 @@ READABLE = {
     "types": lambda t: (isinstance(t, (int, Base)), isinstance(t.n, float), type(t.slotted) is Slotted),
     "enums": lambda t: (t.kind == Kind.TWO, t.kind is Kind.ONE, t.kind in (Kind.ONE, Kind.TWO)),
     "text": lambda t: (t.text.startswith("gelu"), t.text.split("_"), "new" in t.text, callable(t.bound)),
-    **{function.__name__: function for function in (loops, closures, unpacks, builds, shadows)},
+    **{function.__name__: function for function in (loops, closures, unpacks, builds, shadows, may_catch)},
 }
 
 
@@ -205,6 +216,7 @@ def test_reading_gives_what_running_gives(case):
 CHANGES = {
     "a number": lambda t, _: setattr(t, "n", 5),
     "its type": lambda t, _: setattr(t, "n", 4.0),
+    "NaN": lambda t, _: setattr(t, "limit", 1.0),
     "a flag": lambda t, _: setattr(t, "flag", False),
     "None": lambda t, _: setattr(t, "nothing", 8),
     "text": lambda t, _: setattr(t, "text", "relu"),
@@ -300,6 +312,7 @@ UNREADABLE = {
     "draws": lambda t: random.random(),
     "constructs": lambda t: Thing(),
     "generates": lambda t: sum(item for item in t.items),
+    "advances": lambda t: next(t.lazy, 0),
     "fails": lambda t: t.n / 0,
     "asks its own type": lambda t: type(t) is Thing,
     **{f.__name__: f for f in (sets_an_attribute, sets_an_item, sets_a_global, extends_in_place)},

@@ -134,6 +134,13 @@ def in_place(block, x):
     return y
 
 
+def checks_x(block, x):
+    assert torch.is_tensor(x)
+    assert x.is_floating_point()
+    _tokens = x.shape[0] * x.shape[1] + x.numel()
+    return swiglu(block, x.contiguous())
+
+
 def merged(gate):
     """`p` holds both branches."""
     return lambda m, x: gate(m.p(x))
@@ -150,6 +157,14 @@ SPELLINGS = {
     "relu": (lambda m, x: torch.mul(torch.relu_(m.p(x)), other=m.q(x)), "relu", None),
     "in place": (in_place, "silu", None),
     "dropout": (lambda m, x: m.out(F.dropout(product(m, x), 0.5, m.training)), "silu", None),
+    "tensor_split": (
+        merged(lambda h: (s := h.tensor_split(2, axis=-1))[0].relu() * s[1]),
+        "relu",
+        "gate_first",
+    ),
+    "for rank 2": (merged(lambda h: F.glu(h, 1) if h.dim() == 2 else F.glu(h)), "sigmoid", "gate_last"),
+    "checks x": (checks_x, "silu", None),
+    "first parameter": (lambda m, x: m.out(product(m, x).to(next(m.parameters()).dtype)), "silu", None),
     "slices": (merged(lambda h: F.gelu(h[..., :8]) * h[:, :, 8:]), "gelu", "gate_first"),
     "every other": (merged(lambda h: F.relu(h[..., ::2]) * h[..., 1::2]), "relu", "interleaved"),
     "split": (merged(lambda h: (s := h.split([8, 8], 2))[0] * F.silu(s[1])), "silu", "gate_last"),
@@ -384,6 +399,43 @@ def test_a_child_that_changes_a_setting_during_the_call():
     block = Block(lambda m, x: m.out(y) if (y := m.flips(product(m, x)), m.config.factor)[1] > 0 else y)
     block.flips = Flips(block.config)
     assert "after it calls self.flips" in patch(block).skipped[""]
+
+
+@pytest.mark.parametrize("asks", [bool, len, lambda seen: 1 in seen, lambda seen: hasattr(seen, "absent")])
+def test_a_hook_that_changes_a_container_during_the_call(asks):
+    block = Block(lambda m, x: m.act(y) if (y := swiglu(m, x), asks(m.seen))[1] else y)
+    assert patch(block).patched == [""]
+    block.out.register_forward_hook(lambda *_: block.seen.append(1))
+    assert "after it calls self.out" in patch(block).skipped[""]
+
+
+class Norm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(16))
+
+    def forward(self, y):
+        return self.weight * (y.float() * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6)).to(y.dtype)
+
+
+def test_a_child_that_is_seen_to_change_nothing():
+    block = Block(lambda m, x: F.dropout(m.out(m.norm(product(m, x))), m.scale / 2, m.training))
+    block.norm = Norm()
+    assert_alike(*with_twin(block), fused=True)
+
+
+def test_like_blocks_are_told_apart_by_a_nan():
+    blocks = [
+        Block(lambda m, x: swiglu(m, x) if math.isnan(m.limit) else product(m, x) + 1) for _ in range(2)
+    ]
+    blocks[0].limit, blocks[1].limit = math.nan, 1.0
+    assert patch(nn.ModuleList(blocks)).patched == ["0"]
+
+
+def test_a_block_for_one_rank_alone():
+    block, twin = with_twin(Block(merged(lambda h: F.glu(h, 1))))
+    assert_alike(block, twin, torch.randn(5, 8), fused=True)
+    assert_alike(block, twin, torch.randn(5, 4, 8), fused=False)
 
 
 def test_a_setting_that_changes_on_each_call_is_not_read_on_each(monkeypatch):

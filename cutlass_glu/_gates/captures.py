@@ -9,30 +9,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .._codegen.programs import Program
 from .._reading.guard import Guard
-from .._reading.values import Held, MissingError, Symbol, UnreadableError, leaves
+from .._reading.values import MissingError, Symbol
 from .._reading.with_torch import TorchReader
 from .language import UnsupportedError
 from .tracing import trace
 
 
-class _GateReader(TorchReader):
-    """The trace has already judged what happens to tensors. This only finds where the numbers come from."""
-
-    def apply(self, name: str, *args: Any, **kwargs: Any) -> Symbol:
-        if held := next((leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Held)), None):
-            raise UnreadableError(f"computes with {held.label}")
-        return Symbol()
-
-    def operate_on_symbols(self, name: str, *operands: Any) -> Symbol:
-        return self.apply(name, *operands)
-
-    def symbol_attribute(self, symbol: Symbol, name: str) -> Any:
-        return self.method(symbol, name)
-
-
 def _read(function: Callable[..., Any]) -> tuple[Callable[[Any], bool] | None, dict[str, Any]]:
     """A guard, unless it might miss something, and each constant that was seen."""
-    reader, y = _GateReader(Guard(function=function)), None
+    reader, y = TorchReader(Guard(function=function)), None
     with suppress(MissingError):
         y = reader.call(reader.read("function", "self"), (Symbol(), Symbol()), {})
     return None if reader.objection or y is None else reader.guard.compile(), reader.settings

@@ -44,7 +44,8 @@ class Gate:
         update_wrapper(self, self._function, updated=())
         self._captures = function and Captures(function, program)
         with _lock:
-            DEFINED[program.name] = self
+            if function or program.name not in DEFINED:  # A loaded copy must not hide a change.
+                DEFINED[program.name] = self
             _NAMESAKES[program.name].add(self)
             if program.name not in GATE_INDICES:
                 index = BUILT_IN_GATES + len(TO_COMPILE)
@@ -88,7 +89,7 @@ def why_stale(given: Gate | str) -> str | None:
     with _lock:
         others = [*_NAMESAKES[given]]
     if current := next((other for other in others if not other._why_stale()), None):
-        DEFINED[given] = current
+        DEFINED[given] = current if current._captures else DEFINED[given]
     return None if current else reason
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from .._reading.values import Held, Super
+from .._reading.with_torch import home_of
 from .._stored import LOADERS, reduced
 from . import fusion
 from .decisions import plan_for, without_memory
@@ -25,13 +26,6 @@ class Patched(nn.Module):
         if original_of(cls) is cls:  # Ours must stay out of any registry that the block's class keeps.
             super().__init_subclass__(**options)
 
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) + len(kwargs) == 1:
-            keyword, x = (None, args[0]) if args else next(iter(kwargs.items()))
-            if (plan := plan_for(self, x, keyword, read_forward)) is not None:
-                return fusion.run(self, x, plan, plan.activation)
-        return super().forward(*args, **kwargs)
-
     def __getstate__(self) -> Any:
         return without_memory(super().__getstate__())
 
@@ -45,6 +39,10 @@ class Patched(nn.Module):
 def original_of(kind: type) -> type:
     """The class that ours stands for, or else `kind` itself."""
     return kind.__bases__[1] if kind.__bases__[:1] == (Patched,) else kind
+
+
+def has_our_forward(kind: Any) -> bool:
+    return home_of(kind.forward) == __name__
 
 
 def read_forward(reader: BlockReader, block: Held, x: Input) -> Any:
@@ -69,8 +67,15 @@ def _metaclass(original: type) -> Any:
 
 def patched_class(original: Any) -> Any:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return Patched.forward(self, *args, **kwargs)
+        if not isinstance(self, Patched):  # Someone kept this method, and the block has since been unpatched.
+            return original.forward(self, *args, **kwargs)
+        if len(args) + len(kwargs) == 1:
+            keyword, x = (None, args[0]) if args else next(iter(kwargs.items()))
+            if (plan := plan_for(self, x, keyword, read_forward)) is not None:
+                return fusion.run(self, x, plan, plan.activation)
+        return super(Patched, self).forward(*args, **kwargs)
 
+    forward.__code__ = forward.__code__.replace()  # torch.compile limits the graphs of each code object.
     with _lock:
         if (made := _made.get(id(original))) is None:
             members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}

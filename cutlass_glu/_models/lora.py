@@ -14,6 +14,10 @@ from . import linears
 from .linears import HOOKED, REPLACED_FORWARD, Linear, NotPlainError
 
 
+class NeedsAutocastError(NotPlainError):
+    pass
+
+
 def is_lora(kind: type) -> bool:
     return kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer"
 
@@ -62,7 +66,7 @@ def examine(reader: TorchReader, layer: Held, autocast: torch.dtype | None, is_g
         # The op rounds both factors to the layer's dtype, as autocast does. bfloat16 has float32's range.
         narrow = min(base.dtypes, key=lambda dtype: torch.finfo(dtype).max)
         if (autocast is None or own == torch.float64) and torch.finfo(own).max > 2 * torch.finfo(narrow).max:
-            raise NotPlainError(
+            raise NeedsAutocastError(
                 f"has {own} adapters, which could overflow in {narrow}; merge or cast them, or use autocast"
             )
     return base._replace(adapters=names)

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from . import lora
-from .classes import Patched, original_of, patched_class, read_forward
+from .classes import Patched, has_our_forward, original_of, patched_class, read_forward
 from .decisions import MEMORY, Memory, reading_of, why_watched
 from .linears import first_weight, looks_linear
 from .modules import GLU, GatedMLP
 from .recognition import Reading
+from .tensors import COUNTS_TOKENS
 
 _NEVER_FUSED = Reading(lambda block: True, lambda x, keyword: True, None)
 _lock = threading.RLock()
@@ -64,7 +66,7 @@ def _is_shaped_like_a_glu(block: nn.Module) -> bool:
 
 
 def _likely_inputs(block: nn.Module) -> list[Tensor]:
-    """For each Linear, an x that it takes. It has no tokens, and only its kind is ever looked at."""
+    """For each Linear, x as it might take it. It has no tokens, and only its kind is ever looked at."""
     kinds: dict[tuple[int, torch.dtype, torch.device], None] = {}
     for linear in _linears(block):
         weight = first_weight(linear)
@@ -72,7 +74,11 @@ def _likely_inputs(block: nn.Module) -> list[Tensor]:
             (torch.float32, torch.device("cpu")) if weight is None else (weight.dtype, weight.device)
         )
         kinds[vars(linear)["in_features"], dtype, device] = None
-    return [torch.empty(0, 0, width, dtype=dtype, device=device) for width, dtype, device in kinds]
+    return [
+        torch.empty(*[0] * (rank - 1), max(width, 0), dtype=dtype, device=device)
+        for rank in (3, 2, 4)
+        for width, dtype, device in kinds
+    ]
 
 
 def _gathered_by_fsdp(model: nn.Module) -> set[int]:
@@ -91,39 +97,41 @@ def _rehearse(block: nn.Module, is_gathered: bool, kept: set[Reading]) -> Readin
     for x in _likely_inputs(block):
         readings.append(reading_of(block, x, None, read_forward, is_gathered))
         kept.add(readings[-1])
-        if readings[-1].plan:
+        # At another rank that size may be a width, and the report would then be untrue of the usual x.
+        if readings[-1].plan or COUNTS_TOKENS in readings[-1].reason:
             return readings[-1]
     return max(readings, key=lambda reading: (reading.fits_x, reading.has_gate), default=None)
 
 
 def _restore(block: nn.Module) -> None:
-    if isinstance(block, Patched):
-        block.__class__ = original_of(type(block))
+    if isinstance(block, Patched) and has_our_forward(type(block)):
+        object.__setattr__(block, "__class__", original_of(type(block)))
         vars(block).pop(MEMORY, None)
-    if isinstance(block, Patched):  # Another library has subclassed ours, so ours has to stay.
+    if isinstance(block, Patched):  # Someone has subclassed or changed our class, so it has to stay.
         vars(block)[MEMORY] = Memory(_NEVER_FUSED)
 
 
 def _is_wrapped(block: nn.Module) -> bool:
-    ancestors = type(block).__mro__
-    later = ancestors[: ancestors.index(Patched) - 1] if Patched in ancestors else ()
-    return "forward" in vars(block) or any("forward" in vars(kind) for kind in later)
+    return "forward" in vars(block) or (isinstance(block, Patched) and not has_our_forward(type(block)))
 
 
 def _patch_block(block: nn.Module, is_gathered: bool, kept: set[Reading]) -> str | None:
     """Why it is not fused: None if it is, and an empty text if it does not even look gated."""
     reading = _rehearse(block, is_gathered, kept)
-    if reading is None or reading.plan is None or _is_wrapped(block):
+    may_fuse = reading and (reading.plan or reading.awaits_autocast)
+    if not (reading and may_fuse) or _is_wrapped(block):
         _restore(block)
-        if reading and reading.plan:
+        if may_fuse:
             return "its forward has been replaced or wrapped"
         looks_gated = reading and (reading.has_gate or _is_shaped_like_a_glu(block))
         return reading.reason if reading and looks_gated else ""
     if not isinstance(block, Patched):
-        block.__class__ = patched_class(type(block))
+        if is_parametrized(block):
+            return "it has parametrizations, which could not then be removed"
+        object.__setattr__(block, "__class__", patched_class(type(block)))
         return _patch_block(block, is_gathered, kept)  # A guard is for one class.
     vars(block)[MEMORY] = Memory() if is_gathered else Memory(reading)
-    return why_watched()
+    return reading.reason or why_watched()
 
 
 def patch(model: nn.Module) -> Report:

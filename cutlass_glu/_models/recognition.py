@@ -5,19 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor, nn
-from torch.nested._internal.nested_tensor import NestedTensor
+from torch import nn
 
-from .._arguments import autocast_target
-from .._differentiation import ORDINARY_TYPES
 from .._reading.guard import Guard
-from .._reading.values import Held, MissingError, Symbol, Unknown, UnreadableError, leaves, sources_of
+from .._reading.values import Held, MissingError, Symbol, Unknown, UnreadableError, sources_of
 from .._reading.with_torch import TorchReader
-from . import linears, lora, tensor_parallel, tensor_rules
+from . import linears, lora, tensor_parallel
 from .formulas import Columns
 from .fusion import Plan
 from .linears import Linear, NotPlainError, looks_linear
-from .tensors import Branch, Input, Path, Result, Step, Surroundings, Tokens, Traced
+from .tensor_reader import TensorReader
+from .tensors import Branch, Input, Path, Result, Step, Tokens
 
 Script: TypeAlias = Callable[
     ["BlockReader", Held, Input], Any
@@ -34,6 +32,7 @@ class Reading:
     reason: str = ""  # Why there is no plan.
     has_gate: bool = False  # Whether it was seen to multiply two projections.
     fits_x: bool = True
+    awaits_autocast: bool = False  # Under which there may be a plan.
     assumes_gathering: bool = False  # That FSDP will gather the weights. Such a reading is only for a report.
 
 
@@ -57,109 +56,36 @@ def _has_parameters(module: nn.Module) -> bool:
     )
 
 
-class BlockReader(TorchReader):
-    """`guard` covers the block, and `call_guard` covers x and autocast."""
+def _require_narrow(result: Result) -> None:
+    if result.is_wider:
+        raise UnreadableError(f"keeps the product wider than the {result.layer_dtype} that the op gives")
 
+
+class BlockReader(TensorReader):
     def __init__(self, block: nn.Module, x: Any, keyword: str | None, is_gathered: bool) -> None:
-        super().__init__(Guard(self=block))
-        self.block, self.call_guard = self.guard.root("self", "self"), Guard(x=x, keyword=keyword)
-        self.is_gathered = is_gathered
+        super().__init__(Guard(self=block), Guard(x=x, keyword=keyword))
+        self.block, self.is_gathered = self.guard.root("self", "self"), is_gathered
         self.projections: list[_Projection] = []
         self.effects: list[Step] = []  # The steps that may not be left out, even if their result is.
-        self.unread_child: str | None = None  # The first that is called without being read.
-        self.has_gate, self.has_down, self.fits_x = False, False, True
-        self.autocast: torch.dtype | None = None
-        self.kind_of_x = "dense"
+        self.unread: list[Held] = []  # Children that have been called, and may have changed anything.
+        self.has_down, self.fits_x, self.awaits_autocast = False, True, False
 
     def refuse(self, reason: str) -> None:
         self.objection = self.objection or reason
 
-    def read(self, expression: str, label: str) -> Any:
-        value = super().read(expression, label)
-        if self.unread_child and self.is_constant(value) and not isinstance(value, torch.dtype):
-            raise UnreadableError(
-                f"reads {label} after it calls {self.unread_child}, which could change that"
-            )
-        return value
-
-    # Tensors.
-
-    def _input(self) -> Input:
-        guard = self.call_guard
-        kind = guard.same("type(x)")
-        if kind is NestedTensor:
-            self.kind_of_x = "jagged"
-        elif issubclass(kind, Tensor) and kind.__module__.startswith("torch.distributed."):
-            self.kind_of_x = "distributed"
-        elif (
-            kind not in ORDINARY_TYPES
-            or not issubclass(kind, Tensor)
-            or guard.test(f"x.layout is not {guard.constant(torch.strided)} or x.is_nested")
-        ):
-            raise UnreadableError("is given no ordinary tensor")
-        self.autocast = guard.same(f"{guard.constant(autocast_target)}(x)")
-        surroundings = Surroundings(
-            lambda: tuple(Tokens(axis) for axis in range(guard.equal("x.dim()") - 1)),
-            lambda: guard.equal("x.device"),
-            self.autocast is not None,
-        )
-        dtype = guard.same("x.dtype")
-        return Input(surroundings=surroundings, dtype=dtype, width=lambda: guard.equal("int(x.shape[-1])"))
-
-    def symbol_attribute(self, symbol: Symbol, name: str) -> Any:
-        if not isinstance(symbol, Traced):
-            return Unknown(symbol.sources) if isinstance(symbol, Unknown) else self.symbol_truth(symbol)
-        if name == "dtype":
-            return symbol.known_dtype()
-        if name in ("shape", "ndim"):
-            return symbol.shape() if name == "shape" else len(symbol.shape())
-        if name in ("device", "is_cuda") and symbol.dtype:
-            device = symbol.surroundings.device()
-            return device if name == "device" else device.type == "cuda"
-        return self.method(symbol, name)
-
-    def symbol_truth(self, symbol: Symbol) -> bool:
-        if isinstance(symbol, Tokens):
-            raise UnreadableError("depends on the number of tokens")
-        return super().symbol_truth(symbol)
-
-    def symbol_is_instance(self, symbol: Symbol, kind: type) -> bool:
-        is_tensor = isinstance(symbol, Traced) and symbol.dtype is not None
-        if is_tensor and kind in (Tensor, tuple, list, dict):
-            return kind is Tensor
-        return super().symbol_is_instance(symbol, kind)
-
-    def is_same(self, left: Any, right: Any) -> Any:
-        if any(isinstance(item, Result) and item.dtype is None for item in (left, right)):
-            self.object_to("tests what a child returns")
-        return super().is_same(left, right)
-
-    def operate_on_symbols(self, name: str, *operands: Any) -> Any:
-        if tokens := next((operand for operand in operands if isinstance(operand, Tokens)), None):
-            self.symbol_truth(tokens)
-        is_reflected = not isinstance(operands[0], Symbol)
-        self.require_stock(f"__r{name.removeprefix('i')}__" if is_reflected else f"__{name}__")
-        return self.apply(name, *operands)
+    def observe(self, label: str) -> None:
+        """The guard sees a setting before the call, so no child that has run since may have changed it."""
+        unread, self.unread = self.unread, []
+        for child in unread:
+            reader = TorchReader(self.guard)
+            reader.names = self.names
+            if not (lora.is_lora(self.type_of(child)) and self._computes_in(child, counts_adapted=True)):
+                reader.call(child, (Symbol(),), {})
+            if reader.objection:
+                raise UnreadableError(f"reads {label} after it calls {child.label}, which could change that")
 
     def apply(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        if name == "glu" or name.removesuffix("_") in ("mul", "imul", "multiply"):
-            self._note_product(
-                args if name != "glu" else (args[0], Unknown(frozenset({Columns(-1, range(0))})))
-            )
-        if name == "dropout":
-            return self._dropout(*args, **kwargs)
-        if any(isinstance(leaf, Unknown) for leaf in leaves((args, kwargs))):
-            part = {repr(args[1])} if name == "getitem" and self.is_constant(args[1:]) else set()
-            return Unknown(sources_of((args, kwargs)) | part)
-        if name in ("to", "type_as") and isinstance(args[-1], Held):
-            facts = ("device", "dtype")
-            name, args = "to", (*args[:-1], *(self.attribute(args[-1], fact) for fact in facts))
-        return tensor_rules.apply(name, *args, **kwargs)
-
-    def _note_product(self, factors: tuple[Any, ...]) -> None:
-        left, right = (sources_of(factor) for factor in (*factors, None, None)[:2])
-        are_projected = all(any(isinstance(item, Columns) for item in side) for side in (left, right))
-        self.has_gate |= are_projected and not (left <= right or right <= left)
+        return self._dropout(*args, **kwargs) if name == "dropout" else super().apply(name, *args, **kwargs)
 
     def _dropout(self, input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
         if not (self.is_constant(p) and 0 <= p <= 1):
@@ -200,6 +126,7 @@ class BlockReader(TorchReader):
         try:
             linear, style = self._examine(module)
         except NotPlainError as error:
+            self.awaits_autocast |= isinstance(error, lora.NeedsAutocastError) and not self.objection
             self.refuse(f"{'.'.join(path)} {error}")
             linear, style = Linear(vars(module.value).get("out_features", 2), frozenset(), False), None
         width, is_adapted = linear.out_features, linear.adapters is not None
@@ -251,14 +178,14 @@ class BlockReader(TorchReader):
         """The module will be called as it is, unless the op can take it as its down projection."""
         path = self._path(module)
         result = self._then(y, ("call", path))
-        if self.unread_child:
-            return replace(result, dtype=None)
-        dtype, is_quiet = self._computes_in(module, result.is_wider), self._is_quiet(module)
+        is_quiet = not self.unread and self._is_quiet(module)
+        dtype = None if self.unread else self._computes_in(module, result.is_wider)
         if dtype == result.layer_dtype and self.autocast:  # That rounds a wider y as the op does.
             is_undone = is_quiet and result.steps[:-1] == (("cast", torch.float32),)
             result = replace(result, steps=result.steps[is_undone:], is_wider=False)
         self.has_down |= is_quiet and dtype == result.layer_dtype and len(result.steps) == 1
-        self.unread_child = None if is_quiet else module.label
+        self.unread += [] if is_quiet else [module]
+        _require_narrow(result)
         return replace(result, dtype=dtype)
 
     def call_module(self, module: Held, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -266,9 +193,7 @@ class BlockReader(TorchReader):
         kind = self.type_of(module)
         if isinstance(given, Input) and looks_linear(module.value):
             return self.project(module, given)
-        is_transparent = (
-            kind in (nn.Dropout, nn.Identity) and not self.unread_child and self._is_quiet(module)
-        )
+        is_transparent = kind in (nn.Dropout, nn.Identity) and not self.unread and self._is_quiet(module)
         if is_transparent and not self.truth(
             self.attribute(module, "inplace") if kind is nn.Dropout else False
         ):
@@ -299,8 +224,7 @@ class BlockReader(TorchReader):
         effects = [step for step in result.steps if step[0] in ("call", "dropout")]
         if effects != self.effects or len(self.projections) != (1 if result.form.layout else 2):
             raise UnreadableError("calls a child whose result it does not return")
-        if result.is_wider:
-            raise UnreadableError(f"keeps the product wider than the {result.layer_dtype} that the op gives")
+        _require_narrow(result)
         first, last = self.projections[0], self.projections[-1]
         if first.style != last.style:
             raise UnreadableError("has projections that are sharded in different ways")
@@ -314,12 +238,14 @@ class BlockReader(TorchReader):
     def run(self, script: Script) -> Reading:
         plan = None
         try:
-            out = script(self, self.block, self._input())
+            out = script(self, self.block, self.read_input())
             plan = None if self.objection else self._plan(out)
         except UnreadableError as error:
             self.object_to(str(error))
         except MissingError as error:
             self.object_to(f"reads {error}, which is absent")
+        except Exception as error:  # Some object is not as any rule expects, which is no reason to fail.
+            self.object_to(f"cannot be read ({type(error).__name__})")
         return Reading(
             self.guard.compile(),
             self.call_guard.compile(),
@@ -327,5 +253,6 @@ class BlockReader(TorchReader):
             self.objection or "",
             self.has_gate,
             self.fits_x,
+            self.awaits_autocast,
             self.is_gathered,
         )

@@ -12,7 +12,7 @@ import torch
 
 from .._reading.values import Held, UnreadableError, leaves
 from .formulas import ACTIVATIONS, FUNCTIONS, Columns, Formula
-from .tensors import Branch, Result, Tokens, Traced
+from .tensors import COUNTS_TOKENS, Branch, Input, Result, Tokens, Traced
 
 # Autocast runs these in float32, except on a CPU. Dividing a number by a tensor is a reciprocal.
 _WIDENED_BY_AUTOCAST = ("exp", "pow", "square", "reciprocal")
@@ -30,7 +30,7 @@ def _branch(value: Any) -> Branch:
     if isinstance(value, Held):
         raise UnreadableError(f"computes with {value.label}")
     if isinstance(value, Tokens):
-        raise UnreadableError("depends on the number of tokens")
+        raise UnreadableError(COUNTS_TOKENS)
     if isinstance(value, Result):
         raise UnreadableError("does more than call its children on the GLU")
     raise UnreadableError("computes with more than the projections of its input")
@@ -112,6 +112,8 @@ def _to(
 
 
 def _contiguous(input: Any) -> Traced:
+    if isinstance(input, Input):  # Only Linears may take it.
+        return input
     if isinstance(input, Result):
         return replace(input, steps=(*input.steps, ("contiguous", None)))
     return replace(
@@ -242,6 +244,9 @@ _RULES: dict[str, Callable[..., Any]] = {
     "getitem": _getitem,
     "split": _split,
     "chunk": _chunk,
+    "tensor_split": lambda input, sections, dim=0: _chunk(input, {2: 2}[sections], dim),
+    "numel": lambda input: Tokens(object()),
+    "is_floating_point": lambda input: input.known_dtype().is_floating_point,
     "unbind": _unbind,
     "select": lambda input, dim, index: _along(_branch(input), dim, int(index)),
     "narrow": _narrow,
@@ -260,7 +265,9 @@ def apply(name: str, *args: Any, **kwargs: Any) -> Any:
     if stem not in (_ARITHMETIC if writes else _RULES):
         raise UnreadableError(f"applies {name}, which is no part of a GLU")
     try:
-        result = _RULES[stem](*args, **kwargs)
+        result = _RULES[stem](
+            *args, **{"dim" if key == "axis" else key: item for key, item in kwargs.items()}
+        )
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         raise UnreadableError(f"gives {name} arguments that no GLU does") from None
     return _written(args[0], result) if writes else result

@@ -14,9 +14,12 @@ Path: TypeAlias = tuple[str, ...]  # Of children, from the block.
 Step: TypeAlias = tuple[str, Any]
 
 
+COUNTS_TOKENS = "depends on the number of tokens"
+
+
 @dataclass(frozen=True)
 class Tokens(Symbol):
-    """A size that counts tokens. It can be handed to `view`, and nothing else."""
+    """A size that counts tokens. It can be handed to `view`, but not branched on."""
 
     identity: Any
 

@@ -36,6 +36,7 @@ def _getattr(reader: "Reader", owner: Any, name: str, *default: Any) -> Any:
     except MissingError:
         if not default:
             raise
+    reader.observe(f"{label_of(owner)}.{name}")
     return default[0]
 
 
@@ -86,6 +87,7 @@ def _len(reader: "Reader", value: Any) -> Any:
     if isinstance(value, Held) and any(
         reader.is_stock(value, base, "__len__") for base in (dict, list, tuple)
     ):
+        reader.observe(value.label)
         return reader.guard.equal(f"len({value.variable})")
     return len(value) if type(value) is range else len(reader.items(value))
 
@@ -116,6 +118,12 @@ def _through_items(function: Callable[..., Any], count: int | None) -> Callable[
         return Cursor(function(*iterables, *args[len(iterables) :], **kwargs))
 
     return rule
+
+
+def _next(reader: "Reader", cursor: Any, *default: Any) -> Any:
+    if not isinstance(cursor, Cursor):
+        raise TypeError
+    return next(cursor.items, *default)
 
 
 def _get(reader: "Reader", table: Any, key: Any, default: Any = None) -> Any:
@@ -167,7 +175,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     tuple: lambda reader, value=(): tuple(reader.items(value)),
     list: lambda reader, value=(): reader.items(value),
     iter: lambda reader, value: reader.cursor(value),
-    next: lambda reader, cursor, *default: next(cursor.items, *default),
+    next: _next,
     enumerate: _through_items(enumerate, 1),
     itertools.islice: _through_items(itertools.islice, 1),
     zip: _through_items(zip, None),

@@ -20,7 +20,7 @@ VERSION, NEWEST_VERSION = sys.version_info[:2], (3, 15)
 
 _NULL = object()  # Fills a slot of the stack, or a variable, that holds nothing.
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_CATCHING = ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH")
+_CATCHES = "has a `with` or a `try`"
 
 # By the names of the `operator` module.
 _OPERATORS = {
@@ -36,13 +36,14 @@ _BINARY = {  # Python 3.10 has an opcode for each.
     **{"LSHIFT": "lshift", "RSHIFT": "rshift", "MATRIX_MULTIPLY": "matmul", "SUBSCR": "getitem"},
 }
 _FUNCTION_PARTS = {8: "cells", 4: None, 16: None, 2: "keyword_defaults", 1: "defaults"}
-_WRITES = {
+_REFUSALS = {
     "STORE_ATTR": "sets the attribute {}",
     "STORE_GLOBAL": "sets the global {}",
     "STORE_SUBSCR": "stores an item",
     "STORE_SLICE": "stores a slice",
     "RAISE_VARARGS": "raises an exception",
     "IMPORT_NAME": "imports {}",
+    **dict.fromkeys(("SETUP_FINALLY", "SETUP_WITH", "BEFORE_WITH", "LOAD_SPECIAL"), _CATCHES),
 }
 
 
@@ -50,6 +51,7 @@ class _Listing(NamedTuple):
     instructions: list[dis.Instruction]
     places: dict[int, int]  # Of each instruction in that list, by its offset.
     lines: dict[int, int | None]  # By offset.
+    tried: list[range]  # The offsets within each `try`. Python 3.10 has an opcode for that instead.
 
 
 @lru_cache(maxsize=256)
@@ -59,10 +61,14 @@ def _listing(code: CodeType) -> _Listing:
         raise UnreadableError("runs under a Python that is newer than this release of cutlass_glu")
     if code.co_flags & _RESUMABLE:
         raise UnreadableError("uses a generator")
-    if any(instruction.opname in _CATCHING for instruction in instructions):
-        raise UnreadableError(f"has a `with` or a `try` in {code.co_name}")
     lines = {offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)}
-    return _Listing(instructions, {item.offset: place for place, item in enumerate(instructions)}, lines)
+    places = {item.offset: place for place, item in enumerate(instructions)}
+    tried = [
+        range(entry.start, entry.end)
+        for entry in getattr(dis.Bytecode(code), "exception_entries", ())
+        if instructions[places[entry.target]].opname == "PUSH_EXC_INFO"  # The others only tidy the stack.
+    ]
+    return _Listing(instructions, places, lines, tried)
 
 
 Handler = Callable[["Frame", dis.Instruction], None]
@@ -95,10 +101,12 @@ class Frame:
             self.next += 1
             self.line = self.listing.lines.get(step.offset) or self.line
             self.reader.count_step()
+            if any(step.offset in offsets for offsets in self.listing.tried):
+                raise UnreadableError(_CATCHES)
             if step.opname in ("RETURN_VALUE", "RETURN_CONST"):
                 return self.stack.pop() if step.arg is None else step.argval
             if step.opname not in _HANDLERS:
-                text = _WRITES.get(step.opname, f"uses Python's {step.opname}")
+                text = _REFUSALS.get(step.opname, f"uses Python's {step.opname}")
                 raise UnreadableError(text.format(step.argval))
             _HANDLERS[step.opname](self, step)
 

@@ -73,7 +73,7 @@ class Guard:
     def equal(self, expression: str) -> Any:
         """Its value, which must stay equal. Comparing it must run none of the user's code."""
         value = self._evaluate(expression)
-        self.test(f"{expression} == {self.constant(value)}")
+        self.test(f"{expression} == {self.constant(value) if value == value else expression}")  # Or NaN.
         return value
 
     def member(self, kind: type, name: str, label: str) -> Held | None:

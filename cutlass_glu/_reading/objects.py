@@ -42,6 +42,9 @@ class Objects(ABC):
     @abstractmethod
     def call(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
+    def observe(self, label: str) -> None:  # noqa: B027 (most readers need nothing here)
+        """Comes before the code learns a number, a flag, or what a container holds. It may raise."""
+
     def is_constant(self, value: Any) -> bool:
         return type(value) is not dict and all(type(leaf) in self.constant_types for leaf in leaves(value))
 
@@ -62,6 +65,7 @@ class Objects(ABC):
             return Bound(self.read(function, label), self.read(owner, label.rpartition(".")[0] or label))
         else:
             return held
+        self.observe(label)
         self.settings[label] = held.value
         return held.value
 
@@ -202,6 +206,7 @@ class Objects(ABC):
             raise UnreadableError(f"reads {name}, which has no value") from None
 
     def _listed(self, sequence: Held) -> list[Any]:
+        self.observe(sequence.label)
         count = self.guard.equal(f"len({sequence.variable})")
         if count > MAX_ITEMS:
             raise UnreadableError(f"goes through {sequence.label}, which is too long")
@@ -221,6 +226,7 @@ class Objects(ABC):
             raise UnreadableError(f"goes through {table.label}")
         if len(table.value) > MAX_ITEMS or not self.is_constant([*table.value]):
             raise UnreadableError(f"goes through {table.label}, whose keys are too many or not plain")
+        self.observe(table.label)
         keys: list[Any] = self.guard.equal(f"[*{table.variable}]")
         return keys[:]
 

@@ -36,7 +36,7 @@ from .values import (
 
 _MAX_STEPS, _MAX_DEPTH = 20_000, 24
 # What the code itself would raise, or a rule that is given other arguments than it takes.
-_FAILURES = (ArithmeticError, LookupError, TypeError, ValueError, StopIteration)
+_FAILURES = (ArithmeticError, AttributeError, LookupError, RuntimeError, StopIteration, TypeError, ValueError)
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
@@ -186,7 +186,10 @@ class Reader(Objects):
     def is_in(self, item: Any, container: Any) -> Any:
         if method := self.special(container, "__contains__"):
             return self.call(method, (item,), {})
-        if isinstance(container, Held) and self.is_stock(container, dict, "__contains__"):
+        if isinstance(container, Held) and any(
+            self.is_stock(container, base, "__contains__") for base in (dict, set, frozenset)
+        ):
+            self.observe(container.label)
             if not self.is_constant(item):
                 raise UnreadableError(f"looks for {label_of(item)} in {container.label}")
             self.names.add(item)
@@ -206,6 +209,7 @@ class Reader(Objects):
                 return self.truth(self.call(method, (), {}))
             if self.member(self.type_of(value), name):
                 if any(self.is_stock(value, base, name) for base in (dict, list, tuple, set, str, int)):
+                    self.observe(value.label)
                     return self.guard.test(value.variable)
                 raise UnreadableError(f"branches on {value.label}")
         return True

@@ -1,6 +1,7 @@
 """Teaches the reader torch's functions, modules and tensors."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from torch._jit_internal import is_scripting
 
 from .objects import NATIVE_FUNCTIONS
 from .reader import Reader
-from .values import Bound, Held, MissingError, Rule, Super, Symbol, UnreadableError, leaves
+from .values import Bound, Cursor, Held, MissingError, Rule, Super, Symbol, UnreadableError, leaves
 
 _NUMPY_SCALARS = (np.bool_, np.int32, np.int64, np.float16, np.float32, np.float64)
 # Where torch defines functions of tensors, in C++ and in Python.
@@ -48,12 +49,34 @@ def name_in_torch(function: Any) -> str | None:
     return function.__name__.removeprefix("special_") if is_function or is_method else None
 
 
+def _first_parameter(module: nn.Module) -> Tensor | None:
+    children = (child for child in module._modules.values() if child is not None)
+    candidates = itertools.chain(module._parameters.values(), map(_first_parameter, children))
+    return next((parameter for parameter in candidates if parameter is not None), None)
+
+
 class TorchReader(Reader):
+    """As it is, it lets tensors go through any of torch's functions, and learns nothing about them."""
+
     constant_types = (*Reader.constant_types, torch.dtype, torch.device, *_NUMPY_SCALARS)
 
     def apply(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """A function of torch's, or a method of a tensor, that is given a symbol."""
-        raise NotImplementedError
+        for held in (leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Held)):
+            if self.type_of(held) not in (Tensor, nn.Parameter):
+                raise UnreadableError(f"computes with {held.label}")
+        return Symbol()
+
+    def operate_on_symbols(self, name: str, *operands: Any) -> Any:
+        return self.apply(name, *operands)
+
+    def symbol_attribute(self, symbol: Symbol, name: str) -> Any:
+        return Symbol() if name in ("dtype", "device", "shape") else self.method(symbol, name)
+
+    def _parameters(self, module: Held) -> Iterator[Any]:
+        """Code asks for the first, to learn its dtype or its device."""
+        yield self.read(f"{self.guard.constant(_first_parameter)}({module.variable})", "a parameter")
+        raise UnreadableError(f"goes through the parameters of {module.label}")
 
     def pin(self, function: Held) -> None:
         """Most functions go by their code, so that the guard keeps none of their captures alive."""
@@ -152,9 +175,13 @@ class TorchReader(Reader):
             return self.call_module(callee, args, kwargs)
         if kind is np.ufunc and not kwargs:
             return self.compute(self.guard.same(callee.variable), *args)
+        if function is nn.Module.parameters and len(args) == 1 and not kwargs:
+            self.pin(callee)
+            if self._is_modules_own(self.member(self.type_of(args[0]), "named_parameters")):
+                return Cursor(self._parameters(args[0]))
         name, home = name_in_torch(function), home_of(function)
         is_inside_torch = f"{home}.".startswith("torch.") and not home.startswith("torch.nn.modules.")
-        if not (name or is_inside_torch) or function is is_scripting:
+        if not (name or is_inside_torch) or function is is_scripting or function is torch.is_tensor:
             return super().call_real(callee, args, kwargs)
         # The rest of torch answers by modes of its own, such as whether it is compiling, which no guard sees.
         self.pin(callee)
