@@ -25,7 +25,8 @@ from transformers.utils import OptionalDependencyNotAvailable
 
 import cutlass_glu
 
-SOURCES = {"transformers": "models/*/modeling_*.py", "diffusers": "models/**/*.py", "timm": "**/*.py"}
+# Of diffusers, the models and the pipelines.
+SOURCES = {"transformers": "models/*/modeling_*.py", "diffusers": "[mp]*/**/*.py", "timm": "**/*.py"}
 MAX_LINEARS = 4  # More make an attention layer or a whole model.
 MAX_PARAMETERS = 10**7
 

@@ -293,6 +293,7 @@ def test_peak_memory_is_below_eagers(dual_gemm, m, down, recompute):
 
     def peak(function):
         gradients(leaves, function, dout)
+        dout.detach().requires_grad_().sum().backward()  # Autograd's thread may still hold those gradients.
         gc.collect()  # What earlier tests left must not count for one side only.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
