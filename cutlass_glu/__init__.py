@@ -5,9 +5,8 @@ import pkgutil as _pkgutil
 # Python started in a checkout finds these sources first, but only the installed copy has the libraries.
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
-from . import _flops  # noqa: F401 (registers its formulas)
-from ._backend import backend
-from ._functional import explain, fused_glu, gated_mlp, glu
+from ._api import explain, fused_glu, gated_mlp, glu
+from ._engine.backend import backend
 from ._gates.definition import gate
 from ._models.modules import GLU, GatedMLP
 from ._models.patching import patch, unpatch

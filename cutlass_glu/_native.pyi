@@ -25,6 +25,10 @@ class Plan:
     kernel: str
     microseconds: float
 
+class Decision:
+    plan: Plan | None
+    takes_kernel: bool
+
 class MissingKernel:
     gate: int
     device: int
@@ -36,9 +40,14 @@ class MissingKernel:
 def take_missing_kernel() -> MissingKernel | None: ...
 def load_kernel(kernel: MissingKernel, cubin: bytes, /) -> None: ...
 def describe_device(index: int, /) -> Device: ...
-def plan(purpose: int, m: int, n: int, k: int, rank: int, device: Device, kernel: int, /) -> Plan | None: ...
-def fallback_microseconds(
-    purpose: int, m: int, n: int, k: int, rank: int, device: Device, aligned: bool, /
-) -> float: ...
+def decide(
+    purpose: int,
+    extents: tuple[int, int, int, int],
+    device: Device,
+    kernel: int,
+    only_if_faster: bool = False,
+    copy_microseconds: float = 0.0,
+    slow_for_cublas: bool = False,
+) -> Decision: ...
 def copy_microseconds(elements: int, transposes: bool, device: Device, /) -> float: ...
 def is_loadable(address: int, sizes: Sequence[int], strides: Sequence[int], /) -> bool: ...

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cutlass_glu._library import MISSING
+from cutlass_glu._engine.library import MISSING
 
 
 def pytest_addoption(parser):

@@ -4,10 +4,11 @@ import torch
 from guard_bands import guard_bands
 from support import mlp, step
 
-from cutlass_glu import _dual_gemm, _fallback
-from cutlass_glu._arguments import Tensors, check, find_activation
+from cutlass_glu._bench.reference import eager_mlp, gated, merged, merged_mlp, trainable
 from cutlass_glu._codegen.tiles import Pass
-from cutlass_glu._reference import eager_mlp, gated, merged, merged_mlp, trainable
+from cutlass_glu._engine import passes
+from cutlass_glu._gates.definition import find_activation
+from cutlass_glu._spec.layer import Layer
 
 GUARD = 77.0
 
@@ -40,19 +41,19 @@ def assert_pass_is_right(
             [None if matrix is None else framed_in_nan(matrix[:, part]) for matrix in (x, w, v)]
             for part in (slice(k), slice(k, None))
         )
-        call = check(Tensors(*first, b, c), activation, layout)
-        call = call._replace(low_rank=Tensors(*last, None, None) if rank else None)
-        assert _dual_gemm.run_pass(call, "dual_gemm", purpose, writes, dy)
+        layer = Layer(*first, b, c, layout=layout)
+        layer = layer._replace(**dict(zip(("low_x", "low_w", "low_v"), last, strict=True))) if rank else layer
+        assert passes.run_pass(layer, known, "dual_gemm", purpose, writes, dy)
     else:
         saved = [framed_in_nan(branch.detach().to(dtype)) for branch in (gate, value)]
         gate, value = (branch.double().requires_grad_() for branch in saved)
         if purpose is Pass.DOWN:
             dout, down = framed_in_nan(torch.randn_like(tensors.x)), framed_in_nan(tensors.w.T)
-            assert _dual_gemm.run_down(known, "dual_gemm", dout, down, saved, writes)
+            assert passes.run_down(known, "dual_gemm", dout, down, saved, writes)
             dy = dout.double() @ down.double()
         else:
             sums = [window(dy, 1, n, GUARD)[0] for _ in range(2)] if bias else []
-            _fallback.gate_backward(known, *saved, dy, writes, sums or [None, None])
+            passes.gate_backward(known, *saved, dy, writes, sums or [None, None])
 
     y = gated(activation, gate, value)
     branches = (gate, value) if purpose is Pass.SAVE else torch.autograd.grad(y, (gate, value), dy.double())

@@ -4,11 +4,12 @@ import pytest
 import torch
 from support import KERNELS
 
-from cutlass_glu import _dual_gemm
-from cutlass_glu._arguments import Call, Tensors, find_activation
-from cutlass_glu._backend import forced_kernel
 from cutlass_glu._codegen.tiles import Pass
-from cutlass_glu._library import native
+from cutlass_glu._engine import passes
+from cutlass_glu._engine.backend import forced_kernel
+from cutlass_glu._engine.library import native
+from cutlass_glu._gates.definition import find_activation
+from cutlass_glu._spec.layer import Layer
 
 K = 512  # Enough for the widest split.
 
@@ -43,12 +44,10 @@ def launch(kernel, pool, m, n):
     with forced_kernel(kernel):
         if purpose is Pass.DOWN:
             branches = first[:m, :n], second[:m, :n]
-            assert _dual_gemm.run_down(
-                activation, "dual_gemm", first[:m, :K], second[:K, :n], branches, writes
-            )
+            assert passes.run_down(activation, "dual_gemm", first[:m, :K], second[:K, :n], branches, writes)
         else:
-            tensors = Tensors(first[-m:, :K], first[:n, :K], second[:n, :K], pool[0, :n], pool[1, :n])
-            term = Tensors(*(matrix[:, 8:24] for matrix in tensors[:3]), None, None)
-            call = Call(tensors, activation, None, None, term if takes_low_rank(kernel) else None)
-            assert _dual_gemm.run_pass(call, "dual_gemm", purpose, writes, second[:m, :n])
+            layer = Layer(first[-m:, :K], first[:n, :K], second[:n, :K], pool[0, :n], pool[1, :n])
+            if takes_low_rank(kernel):
+                layer = layer._replace(low_x=layer.x[:, 8:24], low_w=layer.w[:, 8:24], low_v=layer.v[:, 8:24])
+            assert passes.run_pass(layer, activation, "dual_gemm", purpose, writes, second[:m, :n])
     return results

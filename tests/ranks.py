@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from cutlass_glu import GatedMLP, glu, patch, unpatch
-from cutlass_glu._reference import merged_mlp, trainable
+from cutlass_glu._bench.reference import merged_mlp, trainable
 
 DEVICE = sys.argv[1]
 DTYPE, TOLERANCE = (torch.float64, 1e-12) if DEVICE == "cpu" else (torch.bfloat16, 2e-2)

@@ -9,13 +9,8 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from cutlass_glu import _backward, _padding, _steps, explain, gated_mlp, glu
-from cutlass_glu._arguments import LayerArguments
-from cutlass_glu._gates.export import gates_in
-from cutlass_glu._library import MISSING, native
-from cutlass_glu._models import fusion
-from cutlass_glu._op import run_layer
-from cutlass_glu._reference import (
+from cutlass_glu import explain, gated_mlp, glu
+from cutlass_glu._bench.reference import (
     TORCH_ACTIVATIONS,
     GradientOracle,
     Oracle,
@@ -25,6 +20,12 @@ from cutlass_glu._reference import (
     random_mlp,
     trainable,
 )
+from cutlass_glu._engine import padding
+from cutlass_glu._engine.library import MISSING, native
+from cutlass_glu._gates.export import gates_in
+from cutlass_glu._models import fusion
+from cutlass_glu._ops.autograd import run as run_layer
+from cutlass_glu._spec.layer import Layer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 ACTIVATIONS = list(TORCH_ACTIVATIONS)
@@ -98,9 +99,7 @@ def with_last_columns_as_term(tensors, rank, layout=None, recompute=False):
         [None if t is None else t[:, part].contiguous() for t in (x, w, v)]
         for part in (slice(-rank), slice(-rank, None))
     )
-    return run_layer(
-        LayerArguments(*first, *(*others, None, None)[:4], "silu", layout, recompute, None, *last)
-    )
+    return run_layer(Layer(*first, *(*others, None, None)[:4], "silu", layout, recompute, None, *last))
 
 
 def step(tensors, dout=None, activation="silu", layout=None, recompute=False):
@@ -125,8 +124,7 @@ def new_memory_is_nan():
 
 
 def pad_as_on_a_gpu(monkeypatch):
-    for module in (_backward, _padding, _steps):
-        monkeypatch.setattr(module, "padded_width", lambda n, _: n + -n % 32 if n % 8 else n)
+    monkeypatch.setattr(padding, "padded_width", lambda n, _: n + -n % 32 if n % 8 else n)
 
 
 def assert_gradients_accurate(tensors, activation, layouts, recompute):

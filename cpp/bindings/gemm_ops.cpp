@@ -1,9 +1,12 @@
 // The private ops that launch a GEMM. Each runs a call that needs no preparation, and declines any other:
 // Python then finds out why. `kernel` indexes kernels(), or is -1 for the planner's choice.
 #include <algorithm>
+#include <array>
+#include <string>
+#include <tuple>
 #include <vector>
 
-#include "cost_model.h"
+#include "decision.h"
 #include "loaded_kernels.h"
 #include "plan_cache.h"
 #include "rows.h"
@@ -68,47 +71,105 @@ const Device* try_describe(int index) {
 }
 
 // By the shim's own entry, which is microseconds faster than new_empty's way through the dispatcher.
-OptionalTensor try_allocate(const Tensor& x, int64_t n, DataType dtype) {
-  std::vector<int64_t> shape(x.sizes().begin(), x.sizes().end()), strides(shape.size(), 1);
-  shape.back() = n;
-  for (size_t dim = shape.size() - 1; dim > 0; --dim)
-    strides[dim - 1] = strides[dim] * std::max<int64_t>(shape[dim], 1);
+OptionalTensor try_allocate(const Tensor& like, const std::vector<int64_t>& shape, int64_t pitch) {
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (size_t dim = shape.size() - 1; dim > 0; --dim) {
+    strides[dim - 1] = strides[dim] * std::max<int64_t>(dim + 1 == shape.size() ? pitch : shape[dim], 1);
+  }
   const int32_t scalar =
-      dtype == DataType::kFloat16 ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
-  AtenTensorHandle y = nullptr;
+      like.scalar_type() == ScalarType::Half ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
+  AtenTensorHandle made = nullptr;
   const AOTITorchError error =
       aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), scalar,
-                               aoti_torch_device_type_cuda(), x.get_device_index(), &y);
+                               aoti_torch_device_type_cuda(), like.get_device_index(), &made);
   // The stable ABI loses the error's type and text; Python gets them by trying again.
-  return error ? std::nullopt : OptionalTensor(Tensor(y));
+  return error ? std::nullopt : OptionalTensor(Tensor(made));
 }
 
 std::optional<Plan> choose_plan(Pass pass, const Extents& extents, int index, int64_t kernel,
                                 bool only_if_faster) {
   const Device* device = try_describe(index);
   if (!device) return std::nullopt;
-  const Kernel* forced = forced_kernel(kernel, pass);
-  const auto plan = forced ? plan_with(*forced, extents, *device) : cached_plan(pass, extents, index);
-  const bool loses =
-      plan && only_if_faster && plan->microseconds > fallback_microseconds(pass, extents, *device);
-  return loses ? std::nullopt : plan;
+  const Decision decision = decide(pass, extents, *device, kernel, only_if_faster,
+                                   [&] { return cached_plan(pass, extents, index); });
+  return decision.takes_kernel ? decision.plan : std::nullopt;
+}
+
+// Adds the low-rank term, if there is one. False if the kernels cannot read it as it is.
+bool add_low_rank(Problem& problem, const Tensor& x, const OptionalTensor& low_x, const OptionalTensor& low_w,
+                  const OptionalTensor& low_v, Layout layout) {
+  if (!low_x) return true;
+  const auto args =
+      low_w ? describe(*low_x, *low_w, low_v, std::nullopt, std::nullopt, layout) : std::nullopt;
+  if (!args || !is_like(*low_x, x) || args->m != problem.extents.m || args->n != problem.extents.n)
+    return false;
+  problem.extents.rank = args->k;
+  problem.low_rank = validate_inputs(*args).operands;
+  return true;
+}
+
+// Whether Python can give y to the down projection as it is. As in _engine/padding.py, some are padded first.
+bool suits_down(const Tensor& x, const Extents& extents, const Tensor& down, const OptionalTensor& bias) {
+  constexpr int64_t kMinRowsToPad = 256;
+  if (down.dim() != 2 || !is_matrix_like(down, x, down.size(0), extents.n)) return false;
+  if (bias && !(is_like(*bias, x) && bias->dim() == 1 && bias->size(0) == down.size(0))) return false;
+  return extents.n % kRowAlignment == 0 || extents.m < kMinRowsToPad;
+}
+
+// y, and with kPass == kSave the gate and the value; or nothing. The down projection is only checked.
+template <Pass kPass>
+std::array<OptionalTensor, 3> run_layer(const Tensor& x, const Tensor& w, const OptionalTensor& v,
+                                        const OptionalTensor& b, const OptionalTensor& c, int64_t gate,
+                                        Layout layout, int64_t kernel, bool only_if_faster,
+                                        const OptionalTensor& down, const OptionalTensor& down_bias,
+                                        const OptionalTensor& low_x, const OptionalTensor& low_w,
+                                        const OptionalTensor& low_v) {
+  const auto args = describe(x, w, v, b, c, layout);
+  if (!args) return {};
+  Problem problem = validate_inputs(*args);
+  if (!add_low_rank(problem, x, low_x, low_w, low_v, layout)) return {};
+  if (down && !suits_down(x, problem.extents, *down, down_bias)) return {};
+  const int index = x.get_device_index();
+  const auto plan = choose_plan(kPass, problem.extents, index, kernel, only_if_faster);
+  if (!plan) return {};
+
+  const DeviceGuard guard(index);
+  const int64_t m = args->m, n = args->n;
+  std::vector<int64_t> shape(x.sizes().begin(), x.sizes().end());
+  shape.back() = n;
+  std::array<OptionalTensor, 3> results = {try_allocate(x, shape, n)};
+  if (!results[0]) return {};
+  const Target y{results[0]->data_ptr(), m > 1 ? n : round_up<int64_t>(n, kRowAlignment)};
+  problem.pass = kPass;
+  problem.output.gate = gate;
+  problem.output.y = y.data, problem.output.stride = y.stride;
+  if constexpr (kPass == Pass::kSave) {
+    constexpr int64_t kPitch = 32;  // As in _engine/padding.py.
+    const int64_t pitch = n % kRowAlignment == 0 ? n : round_up(n, kPitch);
+    for (int i = 1; i < 3; ++i) {
+      if (!(results[i] = try_allocate(x, {m, n}, pitch))) return {};
+    }
+    problem.traffic = {{}, {{results[1]->data_ptr(), pitch}, {results[2]->data_ptr(), pitch}, y}};
+  }
+  if (!launch_if_loaded([&] { launch(problem, *plan, current_stream(index)); })) return {};
+  return results;
 }
 
 OptionalTensor dual_gemm(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c,
-                         int64_t gate, int64_t layout, int64_t kernel, bool only_if_faster) {
-  auto args = describe(x, w, v, b, c, static_cast<Layout>(layout));
-  if (!args) return std::nullopt;
-  const int index = x.get_device_index();
-  const auto plan = choose_plan(Pass::kForward, {args->m, args->n, args->k}, index, kernel, only_if_faster);
-  if (!plan) return std::nullopt;
+                         int64_t gate, int64_t layout, int64_t kernel, bool only_if_faster,
+                         OptionalTensor down, OptionalTensor down_bias, OptionalTensor low_x,
+                         OptionalTensor low_w, OptionalTensor low_v) {
+  return run_layer<Pass::kForward>(x, w, v, b, c, gate, Layout(layout), kernel, only_if_faster, down,
+                                   down_bias, low_x, low_w, low_v)[0];
+}
 
-  const DeviceGuard guard(index);
-  OptionalTensor y = try_allocate(x, args->n, args->dtype);
-  if (!y) return std::nullopt;
-  args->y = y->data_ptr();
-  Problem problem = validate(*args);
-  problem.output.gate = gate;
-  return launch_if_loaded([&] { launch(problem, *plan, current_stream(index)); }) ? y : std::nullopt;
+std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> saving_dual_gemm(
+    Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c, int64_t gate, int64_t layout,
+    int64_t kernel, bool only_if_faster, OptionalTensor down, OptionalTensor down_bias, OptionalTensor low_x,
+    OptionalTensor low_w, OptionalTensor low_v) {
+  const auto [y, gates, values] = run_layer<Pass::kSave>(
+      x, w, v, b, c, gate, Layout(layout), kernel, only_if_faster, down, down_bias, low_x, low_w, low_v);
+  return {y, gates, values};
 }
 
 std::optional<Operand> operand_of(const OptionalTensor& tensor, const Tensor& model, int64_t m, int64_t n) {
@@ -141,16 +202,9 @@ bool gemm_pass(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalT
   } else if (auto args = describe(x, w, v, b, c, static_cast<Layout>(layout))) {
     problem = validate_inputs(*args);
   }
-  if (!problem) return false;
+  if (!problem || !add_low_rank(*problem, x, low_x, low_w, low_v, Layout(layout))) return false;
 
   const int64_t m = problem->extents.m, n = problem->extents.n;
-  if (low_x && low_w) {
-    const auto args =
-        describe(*low_x, *low_w, low_v, std::nullopt, std::nullopt, static_cast<Layout>(layout));
-    if (!args || !is_like(*low_x, x) || args->m != m || args->n != n) return false;
-    problem->extents.rank = args->k;
-    problem->low_rank = validate_inputs(*args).operands;
-  }
   const Target y_target = target_of(y, x, m, n);
   problem->pass = pass;
   problem->output.gate = gate;
@@ -172,9 +226,11 @@ bool gemm_pass(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalT
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cutlass_glu, library) {
-  library.def(
-      "_dual_gemm(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, int gate, int layout, int kernel, "
-      "bool only_if_faster) -> Tensor?");
+  const std::string layer =
+      "(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, int gate, int layout, int kernel, "
+      "bool only_if_faster, Tensor? down, Tensor? down_bias, Tensor? low_x, Tensor? low_w, Tensor? low_v)";
+  library.def(("_dual_gemm" + layer + " -> Tensor?").c_str());
+  library.def(("_saving_dual_gemm" + layer + " -> (Tensor?, Tensor?, Tensor?)").c_str());
   library.def(
       "_gemm_pass(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor? low_x, Tensor? low_w, "
       "Tensor? low_v, Tensor? read_0, Tensor? read_1, Tensor(a!)? write_0, Tensor(b!)? write_1, "
@@ -183,6 +239,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cutlass_glu, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(cutlass_glu, CUDA, library) {
   library.impl("_dual_gemm", TORCH_BOX(&dual_gemm));
+  library.impl("_saving_dual_gemm", TORCH_BOX(&saving_dual_gemm));
   library.impl("_gemm_pass", TORCH_BOX(&gemm_pass));
 }
 

@@ -3,19 +3,19 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <utility>
 
-#include "cost_model.h"
+#include "decision.h"
 #include "loaded_kernels.h"
-#include "planner.h"
 #include "rows.h"
 
 namespace py = pybind11;
 using namespace cutlass_glu::detail;
 
 PYBIND11_MODULE(_native, module) {
-  // Raise it, and its twin in _library.py, with any change to this module or to the private ops.
-  module.attr("INTERFACE") = 1;
+  // Raise it, and its twin in _engine/library.py, with any change to this module or to the private ops.
+  module.attr("INTERFACE") = 2;
   module.attr("BUILD") = CUTLASS_GLU_BUILD;
   module.attr("CUTLASS_VERSION") = CUTLASS_GLU_CUTLASS_VERSION;
   module.attr("TENSOR_MAP_ALIGNMENT") = alignof(CUtensorMap);
@@ -42,17 +42,21 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Plan>(module, "Plan")
       .def_property_readonly("kernel", [](const Plan& plan) { return plan.kernel->name; })
       .def_readonly("microseconds", &Plan::microseconds);
-  module.def("plan",
-             [](int pass, int64_t m, int64_t n, int64_t k, int64_t rank, const Device& device, int kernel) {
-               const Kernel* forced = forced_kernel(kernel, Pass(pass));
-               return forced ? plan_with(*forced, {m, n, k, rank}, device)
-                             : best_plan(Pass(pass), {m, n, k, rank}, device);
-             });
-
-  module.def("fallback_microseconds",
-             [](int pass, int64_t m, int64_t n, int64_t k, int64_t rank, const Device& device, bool aligned) {
-               return fallback_microseconds(Pass(pass), {m, n, k, rank}, device, aligned);
-             });
+  py::class_<Decision>(module, "Decision")
+      .def_readonly("plan", &Decision::plan)
+      .def_readonly("takes_kernel", &Decision::takes_kernel);
+  module.def(
+      "decide",
+      [](int pass, std::array<int64_t, 4> sizes, const Device& device, int kernel, bool only_if_faster,
+         double copy_microseconds, bool slow_for_cublas) {
+        const Extents extents{sizes[0], sizes[1], sizes[2], sizes[3]};
+        return decide(Pass(pass), extents, device, kernel, only_if_faster,
+                      [&] { return best_plan(Pass(pass), extents, device); },
+                      {copy_microseconds, slow_for_cublas});
+      },
+      py::arg("purpose"), py::arg("extents"), py::arg("device"), py::arg("kernel"),
+      py::arg("only_if_faster") = false, py::arg("copy_microseconds") = 0.0,
+      py::arg("slow_for_cublas") = false);
 
   py::class_<MissingKernel>(module, "MissingKernel")
       .def_readonly("gate", &MissingKernel::gate)

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import select
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,13 +9,6 @@ from collections.abc import Sequence
 import torch
 
 from . import bench, demo, info
-
-
-def _reader_has_left() -> bool:
-    """Whether the broken pipe is the output's, as under `| head`, and not some subprocess's."""
-    output = select.poll()
-    output.register(sys.stdout, select.POLLERR)
-    return bool(output.poll(0))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,15 +20,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if module is not info:
             module.add_arguments(command)
     arguments = parser.parse_args(argv)
+    if argv is None:  # As the command. Under `| head` it ends quietly, as other commands do.
+        signal.signal(signal.SIGPIPE, lambda *_: os._exit(128 + signal.SIGPIPE))
     try:
         with torch.no_grad():
             status: int = arguments.run(arguments)
         # Meet a closed pipe here and not at exit. Unlike sys.stdout.flush(), this allows for no stdout.
         print(end="", flush=True)
     except (OSError, RuntimeError, ValueError) as error:
-        if isinstance(error, BrokenPipeError) and _reader_has_left():
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit.
-            return 128 + signal.SIGPIPE
         print(f"cutlass-glu {arguments.command}: {error}", file=sys.stderr)
         return 1
     return status

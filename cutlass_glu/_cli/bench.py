@@ -11,19 +11,18 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from .. import glu
-from .._arguments import DTYPES, find_activation
-from .._backend import current_backend
+from .._bench import host, planner_check, report, training, whole_models
+from .._bench.measure import Result, measure
+from .._bench.peers import PEERS, installed_peers
+from .._bench.suites import CASES, SUITES, Case, random_cases
+from .._bench.timing import ROUNDS, peak_bandwidth
+from .._bench.workloads import WORKLOADS
+from .._engine.backend import current_backend
+from .._engine.library import MISSING
+from .._gates.definition import find_activation
 from .._gates.export import gates_in
-from .._library import MISSING
-from .._reference import eager, random_layer
-from . import planner_check, report, training, whole_models
+from .._spec.layer import DTYPES
 from .info import version
-from .measure import OURS, Result, measure
-from .peers import PEERS, installed_peers
-from .suites import CASES, SUITES, Case, random_cases
-from .timing import ROUNDS, host_race, peak_bandwidth
-from .workloads import WORKLOADS
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 
@@ -36,7 +35,10 @@ def _positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--suite", nargs="+", choices=SUITES, default=[], help="default: all, unless other shapes are given")
+    add(
+        "--suite", nargs="+", choices=(*SUITES, "host"), default=[], help="default: all, unless more is given"
+    )
+    add("--tokens", type=_positive, default=64, help="for the host suite")
     add(
         "--shape",
         nargs=3,
@@ -80,7 +82,8 @@ def _cases(arguments: argparse.Namespace, device: str) -> list[Case]:
     cases += random_cases(arguments.random, arguments.seed)
     if arguments.model and device != "cuda":
         raise RuntimeError("there is no GPU, and the models are too large for a CPU")
-    if not cases and device != "cuda":
+    is_default = not (cases or arguments.model or arguments.suite)
+    if is_default and device != "cuda":
         raise RuntimeError("there is no GPU, and the suites are too large for a CPU; give --shape M K N")
     activation = arguments.activation and _activation(arguments.activation)
     return [
@@ -90,7 +93,7 @@ def _cases(arguments: argparse.Namespace, device: str) -> list[Case]:
             bias=arguments.bias or case.bias,
             training=arguments.training or case.training,
         )
-        for case in (cases if cases or arguments.model else CASES)
+        for case in (CASES if is_default else cases)
     ]
 
 
@@ -116,29 +119,16 @@ def _check_request(arguments: argparse.Namespace, cases: list[Case], device: str
         raise RuntimeError(f"not installed, or in need of a GPU: {', '.join(sorted(absent))}")
 
 
-def _host_times(dtype: torch.dtype) -> dict[str, float]:
-    layer = random_layer(8, 256, 512, bias=False, dtype=dtype, device="cuda")
-    return host_race(
-        {
-            OURS: lambda _: glu(*layer),
-            "op": lambda _: torch.ops.cutlass_glu.forward(*layer),
-            "eager": lambda _: eager(layer, "silu"),
-        }
-    )
-
-
 def _progress(cases: list[Case]) -> Iterable[Case]:
     return tqdm(cases, unit="shape", leave=False)
 
 
 def _forward_record(results: list[Result], dtype: torch.dtype, device: str) -> dict[str, Any]:
-    host, peak = (_host_times(dtype), peak_bandwidth()) if device == "cuda" else (None, None)
+    peak = peak_bandwidth() if device == "cuda" else None
     print(f"\nThe forward: microseconds a call\n\n{report.table(results, peak)}")
-    if host and peak:
+    if peak:
         print(f"\nBandwidth is a share of the measured peak, {peak / 1e6:.2f} TB/s.")
-        ours, op, theirs = host[OURS], host["op"], host["eager"]
-        print(f"Host microseconds a call: glu {ours:.1f}, the op {op:.1f}, four eager ops {theirs:.1f}.")
-    return {"host_microseconds": host, "peak_bytes_per_microsecond": peak, "results": [*map(asdict, results)]}
+    return {"peak_bytes_per_microsecond": peak, "results": [*map(asdict, results)]}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -170,6 +160,11 @@ def run(arguments: argparse.Namespace) -> int:
         ]
         record["training"] = [*map(asdict, steps)]
         print(f"\n{training.summary(steps)}")
+    if "host" in arguments.suite or not (
+        arguments.suite or arguments.shape or arguments.random or arguments.model
+    ):
+        record["host"] = host.measure_host(arguments.tokens, dtype, device, arguments.rounds)
+        print(f"\n{host.summary(record['host'])}")
     if arguments.model:
         models = [
             result

@@ -5,10 +5,9 @@ import argparse
 import torch
 
 from .. import explain, glu
-from .._arguments import Tensors
-from .._reference import Oracle, converted, eager, random_layer
+from .._bench.reference import Oracle, Tensors, converted, eager, random_layer
+from .._bench.timing import race, rotation_length
 from .real_layer import capture_layer
-from .timing import race, rotation_length
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,9 +6,9 @@ from importlib import metadata
 
 import torch
 
-from .._backend import current_backend
 from .._codegen.activations import ACTIVATIONS
-from .._library import MISSING, describe_gpu, native
+from .._engine.backend import current_backend
+from .._engine.library import MISSING, describe_gpu, native
 
 
 def version() -> str:
@@ -25,7 +25,7 @@ def _describe_gpu(index: int) -> str:
     if isinstance(device, str):
         return f"{text}; fallback only, since {device}"
     usable = sum(
-        native.plan(purpose, 4096, 4096, 4096, 0, device, kernel) is not None
+        native.decide(purpose, (4096, 4096, 4096, 0), device, kernel).takes_kernel
         for kernel, purpose in enumerate(native.KERNEL_PASSES)
     )
     return f"{text}; runs {usable} of the kernels"

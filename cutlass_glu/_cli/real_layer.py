@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments import Tensors
-from .._reference import TORCH_ACTIVATIONS, eager
+from .._bench.reference import Tensors, eager
+from .._spec.formula import TORCH_ACTIVATIONS
 
 SENTENCE = (
     "The lighthouse keeper climbed the spiral stairs each evening, trimmed the wick, polished the lens, "

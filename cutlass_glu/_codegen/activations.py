@@ -13,7 +13,7 @@ Value: TypeAlias = Any  # A tensor in Python, a scalar in C++.
 
 
 class Ops(Protocol):
-    """Implemented in math.cuh, for tensors in _tensor_ops.py, and for slopes in derivatives.py."""
+    """Implemented in math.cuh, for tensors in _spec/tensor_ops.py, and for slopes in derivatives.py."""
 
     def relu(self, x: Value) -> Value: ...
     def tanh(self, x: Value) -> Value: ...

@@ -4,13 +4,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import torch
-from torch.utils._python_dispatch import _disable_current_modes
-
 from .._codegen.programs import Program
 from .._reading.guard import Guard
 from .._reading.values import MissingError, Symbol
 from .._reading.with_torch import TorchReader
+from .._torch import with_function_modes, without_dispatch_modes
 from .language import UnsupportedError
 from .tracing import trace
 
@@ -33,7 +31,7 @@ class Captures:
         if self._holds is not None and self._holds(self._function):
             return None
         steps = None
-        with suppress(UnsupportedError), _disable_current_modes(), torch._C._EnableTorchFunction():
+        with suppress(UnsupportedError), without_dispatch_modes(), with_function_modes():
             steps, result = trace(self._function)
             if (steps, result) == (self._program.steps, self._program.result):
                 self._holds = self._holds and _read(self._function)[0]

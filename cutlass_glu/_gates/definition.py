@@ -10,14 +10,14 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from .._codegen.activations import SPELLINGS, Activation
 from .._codegen.programs import LOWERINGS, Program, digest
-from .._library import BUILT_IN_GATES, GATE_INDICES
-from .._reading.with_torch import never_compiled
+from .._spec.formula import replay
 from .._stored import LOADERS, reduced
+from .._torch import TracedFrame, never_compiled, while_tracing, without_dispatch_modes
 from .captures import Captures
-from .language import UnsupportedError, torch_functions
+from .language import UnsupportedError
 from .tracing import trace
 
 Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
@@ -25,15 +25,7 @@ Function: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 DEFINED: dict[str, "Gate"] = {}  # By name.
 # Several functions can give one program, and so one name.
 _NAMESAKES: dict[str, "weakref.WeakSet[Gate]"] = defaultdict(weakref.WeakSet)
-# Those that the library was not built with, by the index that it is given.
-TO_COMPILE: dict[int, Program] = {}
 _lock = threading.Lock()
-
-
-def replay(program: Program, gate: Tensor, value: Tensor) -> Tensor:
-    """The function's own torch calls, with the constants that it had when it was defined."""
-    y: Tensor = program.run(torch_functions(gate), gate, value)
-    return y.clone() if y is gate or y is value else y
 
 
 class Gate:
@@ -47,9 +39,6 @@ class Gate:
             if function or program.name not in DEFINED:  # A loaded copy must not hide a change.
                 DEFINED[program.name] = self
             _NAMESAKES[program.name].add(self)
-            if program.name not in GATE_INDICES:
-                index = BUILT_IN_GATES + len(TO_COMPILE)
-                TO_COMPILE[index], GATE_INDICES[program.name] = program, index
 
     @property
     def name(self) -> str:
@@ -94,8 +83,6 @@ def why_stale(given: Gate | str) -> str | None:
 
 
 def _check_while_tracing(context: Any) -> None:
-    from .._reading.under_dynamo import TracedFrame
-
     frame = TracedFrame(context)
     given = frame.variable("given").value
     reason = why_stale(given)
@@ -106,13 +93,26 @@ def _check_while_tracing(context: Any) -> None:
 def require_current(given: Gate | str) -> None:
     reason = None
     if torch.compiler.is_dynamo_compiling():
-        from .._reading.under_dynamo import while_tracing
-
-        while_tracing(_check_while_tracing)
+        while_tracing()(_check_while_tracing)
     else:
         reason = why_stale(given)
     if reason is not None:
         raise RuntimeError(reason)
+
+
+def find_activation(given: str | Gate, is_new_use: bool = True) -> Activation:
+    """For a new use, a user's gate must still be what its function computes."""
+    if isinstance(given, str) and (given := given.lower()) in SPELLINGS:
+        return SPELLINGS[given]
+    found = DEFINED.get(given) if isinstance(given, str) else given
+    if not isinstance(found, Gate):
+        raise ValueError(
+            f"activation is {given!r}; expected one of {', '.join(SPELLINGS)}, "
+            "or a function with @cutlass_glu.gate, or the name of one that this process has defined"
+        )
+    if is_new_use:
+        require_current(given)
+    return found._program
 
 
 def _load(stored: dict[str, Any]) -> Gate:
@@ -153,7 +153,7 @@ def gate(function: Function) -> Gate:
         raise RuntimeError("cutlass_glu.gate cannot be compiled; define the gate outside the compiled call")
     title = str(getattr(function, "__name__", type(function).__name__))
     try:
-        with _disable_current_modes():
+        with without_dispatch_modes():
             steps, result = trace(function)
             label = "_".join(re.findall("[a-z0-9]+", title.lower()))[:48] or "gate"
             program = Program(f"{label}_{digest(steps, result)[:16]}", (), steps, result)

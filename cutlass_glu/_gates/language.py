@@ -1,19 +1,18 @@
 """The torch functions that a gate may call, and the steps that each stands for."""
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._codegen.programs import Operand, Step
-from .._tensor_ops import TensorOps
+from .._torch import TensorBase
 
 _MAX_EXPONENT = 16
 
@@ -184,28 +183,10 @@ RULES: dict[object, tuple[Rule, bool]] = {
     getattr(home, form.format(name)): (rule, form in ("{}_", "__i{}__"))
     for names, rule in _RULES.items()
     for name in names.split()
-    for home in (torch, F, torch.special, Tensor, torch._C.TensorBase)
+    for home in (torch, F, torch.special, Tensor, TensorBase)
     for form in (("{}", "{}_", "__{}__", "__i{}__") if isinstance(home, type) else ("{}", "{}_"))
     if hasattr(home, form.format(name))
 }
 # Unary plus returns the same tensor.
 RULES |= dict.fromkeys((torch.positive, Tensor.positive), (lambda to, /, input: input, True))
 RULES[Tensor.where] = (lambda to, /, input, condition, other: _where(to, condition, input, other)), False
-
-
-def torch_functions(like: Tensor) -> dict[str, Callable[..., Any]]:
-    """For each step, what the user's function called. For branches of the dtype and device of `like`."""
-    return {
-        **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "pow", "lt", "le", "eq")},
-        **{name: getattr(torch, name) for name in ("abs", "exp", "log", "sqrt", "tanh", "erf", "sigmoid")},
-        **{name: getattr(F, name) for name in ("relu", "silu", "gelu", "leaky_relu", "softplus")},
-        "div": operator.truediv,
-        "minimum": torch.clamp_max,
-        "maximum": torch.clamp_min,
-        "fast_gelu": partial(F.gelu, approximate="tanh"),
-        "full_like": torch.full_like,
-        "where": TensorOps(like).where,  # Between two numbers, torch would choose its default dtype.
-        "not": operator.invert,
-        "and": operator.and_,
-        "or": operator.or_,
-    }

@@ -1,10 +1,8 @@
 """Has the recomputation of a non-reentrant checkpoint repeat what its forward decided.
 
 It must save the very tensors that the forward saved, though a hook or a mode may be active in only one pass.
-The two share a `_CheckpointFrame` of torch's, which their hooks for saved tensors have in their closures.
 """
 
-import inspect
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -12,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from .._reading.with_torch import never_compiled
-from .fusion import Plan
+from .._torch import checkpoint_pass, never_compiled
+from .recognition import Plan
 
 
 class _Record:
@@ -23,30 +21,23 @@ class _Record:
         self.repeats: Counter[tuple[Any, int]] = Counter()  # By recomputation and block.
 
 
-_records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()  # By frame.
-
-
-def _captured(function: Any, name: str) -> Any:
-    function = inspect.unwrap(function)
-    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents
+_records: "weakref.WeakKeyDictionary[Any, _Record]" = weakref.WeakKeyDictionary()
 
 
 @never_compiled
-def repeated(pack_hook: Any, block: nn.Module, decide: Callable[..., Plan | None], *args: Any) -> Plan | None:
-    """`decide(block, *args)`, or in a recomputation what that gave in the forward."""
-    owner = getattr(pack_hook, "__qualname__", "").partition(".")[0]
-    if owner == "_checkpoint_hook":
-        plan, record = decide(block, *args), _records.setdefault(_captured(pack_hook, "frame"), _Record())
-        record.decisions[id(block)].append((weakref.ref(block), plan))
+def repeated(
+    pack_hook: Any, block: nn.Module, decide: Callable[..., tuple[Plan | None, Any]], *args: Any
+) -> Plan | None:
+    """The plan of `decide(block, *args)`, or in a recomputation the one that it gave in the forward."""
+    checkpoint, recomputation = checkpoint_pass(pack_hook)
+    record = _Record() if checkpoint is None else _records.setdefault(checkpoint, _Record())
+    if recomputation is None:
+        record.decisions[id(block)].append((weakref.ref(block), plan := decide(block, *args)[0]))
         return plan
-    if owner != "_recomputation_hook":
-        return decide(block, *args)
-    record = _records.setdefault(_captured(pack_hook, "target_frame_ref")(), _Record())
-    key = _captured(pack_hook, "gid"), id(block)
-    record.repeats[key] += 1
+    record.repeats[key := (recomputation, id(block))] += 1
     plans = [plan for reference, plan in record.decisions[id(block)] if reference() is block]
     if record.repeats[key] <= len(plans):
         return plans[record.repeats[key] - 1]
     # Either the function makes its blocks anew in each pass, or this one was not patched during the forward.
     has_lost_blocks = any(found[0][0]() is None for found in record.decisions.values() if found)
-    return decide(block, *args) if has_lost_blocks else None
+    return decide(block, *args)[0] if has_lost_blocks else None

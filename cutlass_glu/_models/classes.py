@@ -13,7 +13,7 @@ from .._reading.values import Held, Super
 from .._reading.with_torch import home_of
 from .._stored import LOADERS, reduced
 from . import fusion
-from .decisions import plan_for, without_memory
+from .readings import without_memory
 from .recognition import BlockReader
 from .tensors import Input
 
@@ -42,7 +42,7 @@ def original_of(kind: type) -> type:
 
 
 def has_our_forward(kind: Any) -> bool:
-    return home_of(kind.forward) == __name__
+    return home_of(kind.forward) == fusion.__name__
 
 
 def read_forward(reader: BlockReader, block: Held, x: Input) -> Any:
@@ -66,19 +66,10 @@ def _metaclass(original: type) -> Any:
 
 
 def patched_class(original: Any) -> Any:
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self, Patched):  # Someone kept this method, and the block has since been unpatched.
-            return original.forward(self, *args, **kwargs)
-        if len(args) + len(kwargs) == 1:
-            keyword, x = (None, args[0]) if args else next(iter(kwargs.items()))
-            if (plan := plan_for(self, x, keyword, read_forward)) is not None:
-                return fusion.run(self, x, plan, plan.activation)
-        return super(Patched, self).forward(*args, **kwargs)
-
-    forward.__code__ = forward.__code__.replace()  # torch.compile limits the graphs of each code object.
     with _lock:
         if (made := _made.get(id(original))) is None:
             members = {name: getattr(original, name) for name in ("__module__", "__qualname__", "__doc__")}
+            forward = fusion.patched_forward(original, Patched, read_forward)
             members["forward"] = wraps(original.forward, updated=())(forward)  # For its signature.
             # Not through the metaclass's own constructor, which may keep a registry.
             create: Any = abc.ABCMeta if isinstance(original, abc.ABCMeta) else type

@@ -1,49 +1,135 @@
-"""Runs a block through the op. Our own modules and patched ones share this."""
+"""One call of a block: whether it is fused, and then running it. Our own modules and patched ones share this.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+In a model this runs from cold caches, at several times its cost in a loop, so the usual way is kept short.
+"""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._arguments import LayerArguments, autocast_dtype, autocast_target
-from .._backend import overrides
-from .._differentiation import may_train
-from .._op import gains_from_down, run_layer
-from . import lora, tensor_parallel
-from .tensors import Path, Step
+from .. import _torch
+from .._engine.padding import gains_from_down
+from .._ops.autograd import run as run_layer
+from .._spec.layer import ORDINARY_TYPES, Layer, autocast_dtype, autocast_target
+from .._torch import CHILDREN
+from . import checkpoints, lora, readings, tensor_parallel
+from .readings import MEMORY
+from .recognition import BlockReader, Plan, Script
+from .tensors import Path
 
 
-class Plan(NamedTuple):
-    """What a block computes, in plain data. Children go by name, so that like blocks can share it."""
+def why_watched() -> str | None:
+    """What is active, for all blocks, that has to see each Linear."""
+    if any(_torch.GLOBAL_HOOKS):
+        return "a global module hook is registered"
+    for mode in _torch.function_modes() if _torch.count_function_modes() else ():
+        if not type(mode).__module__.startswith(_torch.HARMLESS_MODES):
+            return f"a TorchFunctionMode is active ({type(mode).__name__})"
+    return None
 
-    projections: tuple[Path, ...]  # In the order of their calls.
-    adapters: tuple[tuple[str, ...] | None, ...]  # For each of those, as in `Linear`.
-    is_column_parallel: bool
-    activation: str
-    layout: str | None
-    gate: int  # Which of the projections is activated.
-    steps: tuple[Step, ...]
-    has_down: bool  # Whether the first step calls a Linear that the op can take.
+
+@_torch.never_compiled
+def _decide(block: nn.Module, x: Any, keyword: str | None, script: Script) -> tuple[Plan | None, Any]:
+    """The plan, and the weights that its guard has found on the way."""
+    if why_watched():
+        return None, None
+    for reading in memory.readings if (memory := block.__dict__.get(MEMORY)) else ():
+        if reading.suits(x, keyword) and (weights := reading.holds_for(block)):
+            break
+    else:
+        reading, weights = readings.after_a_miss(block, x, keyword, script), None
+    if reading.reason is tensor_parallel.MISPAIRED:
+        raise RuntimeError(f"in this {type(block).__name__}, {reading.reason}")
+    return reading.plan, weights
+
+
+def _decide_while_tracing(context: Any) -> None:
+    """torch.compile has guards of its own for x and for autocast."""
+    frame = _torch.TracedFrame(context)
+    block, x, keyword, script = map(frame.variable, ("block", "x", "keyword", "script"))
+    example = x.as_proxy().node.meta["example_value"]
+    if block.source is None or x.python_type() not in (*ORDINARY_TYPES, type(example)):
+        return
+    with _torch.without_function_modes():
+        reader = BlockReader(block.value, example, keyword.as_python_constant(), is_gathered=False)
+        reading = reader.run(script.get_function())
+    # It cannot trace the way between ColwiseParallel's hooks.
+    plan = reading.plan
+    if (
+        plan
+        and not plan.is_column_parallel
+        and not frame.has_written_to(reader.guard.objects(), reader.names)
+    ):
+        frame.guard(reading.holds_for, block.source)
+        frame.assign("fields", tuple(plan))
+
+
+def _traced_plan(block: nn.Module, x: Any, keyword: str | None, script: Script) -> Plan | None:
+    fields: Any = None
+    if isinstance(x, Tensor) and not why_watched():
+        _torch.while_tracing()(_decide_while_tracing)  # It reads this frame's arguments, and sets `fields`.
+    return None if fields is None else Plan(*fields)
 
 
 def _child(module: Any, path: Path) -> Any:
     for name in path:
-        module = module._modules[name]
+        module = getattr(module, CHILDREN)[name]
     return module
 
 
-def _arguments(
-    x: Tensor, linears: Sequence[Any], plan: Plan, activation: str, recompute: bool
-) -> LayerArguments:
-    gate, value = linears[plan.gate], linears[-1 - plan.gate]
-    v, c = (None, None) if plan.layout else (value.weight, value.bias)
-    options = activation, plan.layout, recompute and may_train(), overrides.backend
-    return LayerArguments(x, gate.weight, v, gate.bias, c, None, None, *options)
+def _weights(block: nn.Module, plan: Plan) -> Sequence[Any]:
+    """As the guard gives them: w, v, b, c, down and its bias."""
+    linears = [_child(block, path) for path in plan.projections]
+    linears = [
+        one if names is None else one.base_layer for one, names in zip(linears, plan.adapters, strict=True)
+    ]
+    gate, value = linears[plan.gate], None if plan.layout else linears[1 - plan.gate]
+    down = _child(block, plan.steps[0][1]) if plan.has_down else None
+    (w, b), (v, c), last = (
+        (None, None) if one is None else (one.weight, one.bias) for one in (gate, value, down)
+    )
+    return w, v, b, c, *last
 
 
-def _follow(block: nn.Module, y: Tensor, steps: Sequence[Step]) -> Tensor:
-    for kind, argument in steps:
+def call(
+    block: nn.Module,
+    x: Any,
+    keyword: str | None,
+    script: Script,
+    activation: str = "",
+    recompute: bool = False,
+) -> Tensor | None:
+    """None, having run nothing, if the block is to run its own code."""
+    weights = None
+    if is_dynamo_compiling():
+        plan = _traced_plan(block, x, keyword, script)
+    elif (hooks := _torch.saved_tensor_hooks()) is None:
+        plan, weights = _decide(block, x, keyword, script)
+    else:
+        plan = checkpoints.repeated(hooks[0], block, _decide, x, keyword, script)
+    if plan is None:
+        return None
+
+    w, v, b, c, down, down_bias = weights or _weights(block, plan)
+    if down is not None and is_compiling() and not gains_from_down(torch.is_grad_enabled(), down.shape[1]):
+        down = down_bias = None
+    layer = Layer(x, w, v, b, c, down, down_bias, activation or plan.activation, plan.layout, recompute)
+    if plan.adapters[0] or plan.adapters[-1]:
+        projections = [_child(block, path) for path in plan.projections]
+        term = lora.low_rank_term(projections, plan.adapters, x, autocast_dtype(w.dtype, autocast_target(x)))
+        layer = layer._replace(
+            low_x=term[0], low_w=term[1 + plan.gate], low_v=None if plan.layout else term[2 - plan.gate]
+        )
+    if plan.is_column_parallel:
+        y = tensor_parallel.between_hooks(_child(block, plan.projections[0]), layer, run_layer)
+    else:
+        y = run_layer(layer)
+
+    for kind, argument in plan.steps if down is None else plan.steps[1:]:
         if kind == "call":
             y = _child(block, argument)(y)
         elif kind == "dropout":
@@ -53,27 +139,17 @@ def _follow(block: nn.Module, y: Tensor, steps: Sequence[Step]) -> Tensor:
     return y
 
 
-def run(block: nn.Module, x: Tensor, plan: Plan, activation: str, recompute: bool = False) -> Tensor:
-    """Inside a model this runs from cold caches, so the way for plain Linears is kept short."""
-    projections, steps = [_child(block, path) for path in plan.projections], plan.steps
-    if plan.is_column_parallel:
-        y = tensor_parallel.between_hooks(
-            projections[0],
-            x,
-            lambda whole: run_layer(_arguments(whole, projections, plan, activation, recompute)),
-        )
-        return _follow(block, y, steps)
+def patched_forward(original: Any, patched: Any, script: Script) -> Callable[..., Any]:
+    """For a class that has `patched` and then `original` as its bases."""
 
-    linears = [
-        layer if adapters is None else layer.base_layer
-        for layer, adapters in zip(projections, plan.adapters, strict=True)
-    ]
-    given = _arguments(x, linears, plan, activation, recompute)
-    if plan.adapters[0] or plan.adapters[-1]:
-        term = lora.low_rank_term(projections, plan.adapters, x, autocast_dtype(given.w, autocast_target(x)))
-        low_v = None if plan.layout else term[2 - plan.gate]
-        given = given._replace(low_x=term[0], low_w=term[1 + plan.gate], low_v=low_v)
-    if plan.has_down and gains_from_down(may_train(), given.w.shape[0] // (2 if plan.layout else 1)):
-        down = _child(block, steps[0][1])
-        given, steps = given._replace(down=down.weight, down_bias=down.bias), steps[1:]
-    return _follow(block, run_layer(given), steps)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self, patched):  # Someone kept this method, and the block has since been unpatched.
+            return original.forward(self, *args, **kwargs)
+        if len(args) + len(kwargs) == 1:
+            keyword, x = (None, args[0]) if args else next(iter(kwargs.items()))
+            if (out := call(self, x, keyword, script)) is not None:
+                return out
+        return super(patched, self).forward(*args, **kwargs)
+
+    forward.__code__ = forward.__code__.replace()  # torch.compile limits the graphs of each code object.
+    return forward

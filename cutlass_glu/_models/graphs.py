@@ -7,28 +7,20 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from .._arguments import DTYPES
-from .._op import forward, gains_from_down, layer
+from .._engine.padding import gains_from_down
+from .._ops.schemas import forward, layer
 from .._reading.values import Symbol, UnreadableError
 from .._reading.with_torch import name_in_torch
+from .._spec.layer import DTYPES
+from .._torch import NATIVE_GLU, OPERATORS, FakeTensor, inductor
 from . import tensor_rules
 from .formulas import Form
 from .tensors import Branch, Surroundings, Tokens
 
-_PRODUCTS = (
-    operator.mul,
-    operator.imul,
-    torch.mul,
-    torch.multiply,
-    F.glu,
-    torch._C._nn.glu,
-    "mul",
-    "mul_",
-    "multiply",
-)
+_PRODUCTS = (operator.mul, operator.imul, torch.mul, torch.multiply, F.glu, NATIVE_GLU)
+_PRODUCT_METHODS = ("mul", "mul_", "multiply")
 _MATMULS = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
 _SUMS = (operator.add, torch.add, "add")
 _MAX_NODES = 32  # Between the projections and y. The tanh GELU, written out, takes a dozen.
@@ -173,7 +165,7 @@ def _has_no_effects(node: fx.Node) -> bool:
     )
     if home == "_operator":
         return not name.startswith(("i", "set", "del"))
-    if isinstance(node.target, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+    if isinstance(node.target, OPERATORS):
         # Only torch's own say in their names whether they write.
         home = "torch" if str(node.target).startswith("aten.") and "_." not in str(node.target) else ""
     return home.startswith("torch") and not writes and _example(node) is not None
@@ -203,7 +195,7 @@ def _down_after(root: fx.Node, nodes: set[fx.Node]) -> _Linear | None:
 
 
 def _fuse_at(root: fx.Node) -> bool:
-    found = _upstream(root) if root.target in _PRODUCTS and _is_dense(root) else None
+    found = _upstream(root) if root.target in (*_PRODUCTS, *_PRODUCT_METHODS) and _is_dense(root) else None
     if found is None:
         return False
     linears, between = found
@@ -247,7 +239,7 @@ def fuse_glus(traced: fx.GraphModule) -> int:
     count = 0
     for module in traced.modules():
         if isinstance(module, fx.GraphModule):
-            count += sum(_fuse_at(node) for node in [*module.graph.nodes] if not node._erased)
+            count += sum(_fuse_at(node) for node in module.graph.nodes)  # It skips what has been erased.
             module.recompile()
     return count
 
@@ -259,4 +251,4 @@ def compile_graph(
     options: dict[str, Any] | None = None,
 ) -> Any:
     fuse_glus(traced)
-    return torch._TorchCompileInductorWrapper(mode, options, None)(traced, inputs)
+    return inductor(mode, options)(traced, inputs)

@@ -6,11 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._arguments import DTYPES
-from .._containers import is_dtensor
-from .._differentiation import ORDINARY_TYPES
 from .._reading.values import Held
 from .._reading.with_torch import TorchReader
+from .._spec.layer import DTYPES, ORDINARY_TYPES, is_dtensor
+from .._torch import LINEAR
 
 HOOKED = "has a hook, or a forward of its own"
 REPLACED_FORWARD = "is of a class whose forward has been replaced"
@@ -23,7 +22,7 @@ class NotPlainError(Exception):
 class Linear(NamedTuple):
     out_features: int
     dtypes: frozenset[torch.dtype]  # Of the weight and the bias.
-    has_bias: bool
+    variables: tuple[str, str] = ("None", "None")  # The guard's, for those two.
     adapters: tuple[str, ...] | None = None  # The active ones, of a LoRA layer.
 
 
@@ -42,7 +41,7 @@ def examine_unhooked(reader: TorchReader, module: Held, takes_dtensors: bool) ->
     if not reader.has_stock_forward(module):
         raise NotPlainError(REPLACED_FORWARD)
     guard = reader.guard
-    if not guard.test(f"{guard.constant(vars(F))}['linear'] is {guard.constant(torch._C._nn.linear)}"):
+    if not guard.test(f"{guard.constant(vars(F))}['linear'] is {guard.constant(LINEAR)}"):
         raise NotPlainError("calls an F.linear that has been replaced")
 
     weight, bias = (reader.attribute(module, name) for name in ("weight", "bias"))
@@ -56,7 +55,7 @@ def examine_unhooked(reader: TorchReader, module: Held, takes_dtensors: bool) ->
         dtypes = frozenset(guard.same(f"{tensor.variable}.dtype") for tensor in tensors)
         shape = reader.shape_of(weight)
         if dtypes <= {*DTYPES} and len(shape) == 2 and (bias is None or reader.shape_of(bias) == shape[:1]):
-            return Linear(shape[0], dtypes, bias is not None)
+            return Linear(shape[0], dtypes, (weight.variable, "None" if bias is None else bias.variable))
     raise NotPlainError("has a quantised or otherwise special weight")
 
 

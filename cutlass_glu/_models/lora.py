@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from .._padding import ALIGNMENT
+from .._engine.padding import ALIGNMENT
 from .._reading.values import Held, MissingError
 from .._reading.with_torch import TorchReader
 from . import linears
@@ -33,7 +32,7 @@ def _check_adapter(reader: TorchReader, layer: Held, name: str, is_gathered: boo
         second = linears.examine(reader, part("lora_B"), is_gathered)
     except NotPlainError as error:
         raise NotPlainError(f"has an adapter whose lora_B {error}") from None
-    if second.has_bias:
+    if second.variables[1] != "None":
         raise NotPlainError("has an adapter whose lora_B has a bias")
     return second
 
@@ -79,29 +78,32 @@ def low_rank_term(
 
     The adapters' ranks lie side by side, and each weight is zero beside its own.
     """
-    reduced, factors, start = [], [], 0
+    reduced, factors = [], []
     inputs = {x.dtype: x}  # Adapters are usually float32, and can share one cast.
-    for layer, names in zip(projections, adapters, strict=True):
-        own = []
+    for index, (layer, names) in enumerate(zip(projections, adapters, strict=True)):
         for name in names or ():
-            first = layer.lora_A[name]
-            if first.weight.dtype not in inputs:
-                inputs[first.weight.dtype] = layer._cast_input_dtype(x, first.weight.dtype)
+            first, second, scaling = layer.lora_A[name], layer.lora_B[name].weight, layer.scaling[name]
+            if (own := first.weight.dtype) not in inputs:
+                inputs[own] = layer._cast_input_dtype(x, own)
             # In PEFT's order, so that dropout draws the same masks.
-            reduced.append(first(layer.lora_dropout[name](inputs[first.weight.dtype])))
+            reduced.append(first(layer.lora_dropout[name](inputs[own])))
             # On the weight, which is small. Scaling lora_A's result could overflow where PEFT does not.
-            own.append((layer.lora_B[name].weight * layer.scaling[name]).to(dtype))
-        factors.append(own)
+            factors.append((index, (second * scaling).to(dtype)))
 
-    term = [torch.cat(reduced, dim=-1).to(dtype)]
-    rank = term[0].shape[-1] + -term[0].shape[-1] % ALIGNMENT
-    if rank != term[0].shape[-1]:
-        term[0] = F.pad(term[0], (0, rank - term[0].shape[-1]))
-    for layer, own in zip(projections, factors, strict=True):
-        if not own:
-            term.append(term[0].new_zeros(layer.out_features, rank))
-            continue
-        factor = own[0] if len(own) == 1 else torch.cat(own, dim=1)
-        term.append(F.pad(factor, (start, rank - start - factor.shape[1])))
-        start += factor.shape[1]
+    ranks = [factor.shape[1] for _, factor in factors]
+    if gap := -sum(ranks) % ALIGNMENT:
+        reduced.append(reduced[0].new_zeros(*x.shape[:-1], gap))
+        factors.append((-1, factors[0][1]))
+        ranks.append(gap)
+    term = [(torch.cat(reduced, dim=-1) if len(reduced) > 1 else reduced[0]).to(dtype)]
+    if len(projections) == 1 == len(factors):
+        return [*term, factors[0][1]]
+    # A cat has the cheapest backward: views, where a pad's makes a copy.
+    zeros = {rank: factors[0][1].new_zeros(len(factors[0][1]), rank) for rank in set(ranks)}
+    for index in range(len(projections)):
+        parts = [
+            factor if owner == index else zeros[rank]
+            for (owner, factor), rank in zip(factors, ranks, strict=True)
+        ]
+        term.append(torch.cat(parts, dim=1))
     return term

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments import LAYOUTS, find_activation, name_of
-from .._gates.definition import Gate
-from .._layouts import halves
-from .._plain import apply_gate
+from .._gates.definition import Gate, find_activation
 from .._reading.values import Held, UnreadableError
+from .._spec.formula import apply_gate
+from .._spec.layer import LAYOUTS
+from .._spec.layouts import halves
 from . import fusion
-from .decisions import plan_for, without_memory
 from .formulas import Form
+from .readings import without_memory
 from .recognition import BlockReader
 from .tensor_parallel import MISPAIRED
 from .tensors import Input, Result
@@ -62,8 +62,8 @@ class _Gated(nn.Module):
             self.gate_up_proj = nn.Linear(in_features, 2 * width, bias, **factory)
 
     def _fused(self, x: Tensor) -> Tensor | None:
-        plan = plan_for(self, x, None, _read)
-        return None if plan is None else fusion.run(self, x, plan, name_of(self.activation), self.recompute)
+        name = self.activation if isinstance(self.activation, str) else find_activation(self.activation).name
+        return fusion.call(self, x, None, _read, name, bool(self.recompute))
 
     def _unfused(self, x: Tensor, width: int) -> Tensor:
         branches = [getattr(self, name)(x) for name in _projection_names(self.layout)]

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from .._torch import CHILDREN, without_function_modes
 from . import lora
 from .classes import Patched, has_our_forward, original_of, patched_class, read_forward
-from .decisions import MEMORY, Memory, reading_of, why_watched
+from .fusion import why_watched
 from .linears import first_weight, looks_linear
 from .modules import GLU, GatedMLP
+from .readings import MEMORY, NEVER_FUSED, Memory, reading_of
 from .recognition import Reading
 from .tensors import COUNTS_TOKENS
 
-_NEVER_FUSED = Reading(lambda block: True, lambda x, keyword: True, None)
 _lock = threading.RLock()
 
 
@@ -51,7 +52,7 @@ def _blocks(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _linears(block: nn.Module) -> list[nn.Module]:
-    children = () if lora.is_lora(type(block)) else block._modules.values()
+    children = () if lora.is_lora(type(block)) else getattr(block, CHILDREN).values()
     return [child for child in children if child is not None and looks_linear(child)]
 
 
@@ -108,7 +109,7 @@ def _restore(block: nn.Module) -> None:
         object.__setattr__(block, "__class__", original_of(type(block)))
         vars(block).pop(MEMORY, None)
     if isinstance(block, Patched):  # Someone has subclassed or changed our class, so it has to stay.
-        vars(block)[MEMORY] = Memory(_NEVER_FUSED)
+        vars(block)[MEMORY] = Memory(NEVER_FUSED)
 
 
 def _is_wrapped(block: nn.Module) -> bool:
@@ -142,7 +143,7 @@ def patch(model: nn.Module) -> Report:
     """
     report, blocks = Report(), _blocks(model)
     kept: set[Reading] = set()
-    with _lock, torch._C.DisableTorchFunction():
+    with _lock, without_function_modes():
         gathered = _gathered_by_fsdp(model)
         for name, block in blocks:
             reason = _patch_block(block, id(block) in gathered, kept)

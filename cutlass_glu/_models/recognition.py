@@ -10,23 +10,35 @@ from torch import nn
 from .._reading.guard import Guard
 from .._reading.values import Held, MissingError, Symbol, Unknown, UnreadableError, sources_of
 from .._reading.with_torch import TorchReader
+from .._spec.layer import autocast_dtype
+from .._torch import CHILDREN, PARAMETERS
 from . import linears, lora, tensor_parallel
 from .formulas import Columns
-from .fusion import Plan
 from .linears import Linear, NotPlainError, looks_linear
 from .tensor_reader import TensorReader
 from .tensors import Branch, Input, Path, Result, Step, Tokens
 
-Script: TypeAlias = Callable[
-    ["BlockReader", Held, Input], Any
-]  # Reads the block's code, and gives its result.
+Script: TypeAlias = Callable[["BlockReader", Held, Input], Any]  # Reads a block's code, to its result.
+
+
+class Plan(NamedTuple):
+    """What a block computes, in plain data. Children go by name, so that like blocks can share it."""
+
+    projections: tuple[Path, ...]  # In the order of their calls.
+    adapters: tuple[tuple[str, ...] | None, ...]  # For each of those, as in `Linear`.
+    is_column_parallel: bool
+    activation: str
+    layout: str | None
+    gate: int  # Which of the projections is activated.
+    steps: tuple[Step, ...]
+    has_down: bool  # Whether the first step calls a Linear that the op can take.
 
 
 @dataclass(frozen=True, eq=False)
 class Reading:
     """What a call does wherever both guards hold. It keeps no module and no tensor alive."""
 
-    holds_for: Callable[[nn.Module], bool]
+    holds_for: Callable[[nn.Module], Any]  # With a plan, it gives the weights in place of True.
     suits: Callable[[Any, str | None], bool]  # Takes x, and the keyword by which it came.
     plan: Plan | None
     reason: str = ""  # Why there is no plan.
@@ -39,20 +51,20 @@ class Reading:
 class _Projection(NamedTuple):
     path: Path
     width: int
-    adapters: tuple[str, ...] | None
+    linear: Linear
     style: tensor_parallel.Style | None
 
 
 def _paths(module: nn.Module, wanted: object, path: Path = ()) -> Iterator[Path]:
-    children = [(name, child) for name, child in module._modules.items() if child is not None]
+    children = [(name, child) for name, child in getattr(module, CHILDREN).items() if child is not None]
     yield from ((*path, name) for name, child in children if child is wanted)
     for name, child in children if len(path) < 4 else ():
         yield from _paths(child, wanted, (*path, name))
 
 
 def _has_parameters(module: nn.Module) -> bool:
-    return bool(module._parameters) or any(
-        child is not None and _has_parameters(child) for child in module._modules.values()
+    return bool(getattr(module, PARAMETERS)) or any(
+        child is not None and _has_parameters(child) for child in getattr(module, CHILDREN).values()
     )
 
 
@@ -68,7 +80,8 @@ class BlockReader(TensorReader):
         self.projections: list[_Projection] = []
         self.effects: list[Step] = []  # The steps that may not be left out, even if their result is.
         self.unread: list[Held] = []  # Children that have been called, and may have changed anything.
-        self.has_down, self.fits_x, self.awaits_autocast = False, True, False
+        self.down: Linear | None = None
+        self.fits_x, self.awaits_autocast = True, False
 
     def refuse(self, reason: str) -> None:
         self.objection = self.objection or reason
@@ -103,14 +116,14 @@ class BlockReader(TensorReader):
         if path is None:
             raise UnreadableError(f"calls {module.label}, which is not among its children")
         for name in path:
-            owner = self.entry(self.table(owner, "_modules"), name, module.label)
+            owner = self.entry(self.table(owner, CHILDREN), name, module.label)
         if owner.variable != module.variable:
             self.guard.test(f"{owner.variable} is {module.variable}")
         return path
 
     def _dtype_of(self, dtype: torch.dtype) -> torch.dtype:
         """As a Linear computes."""
-        return self.autocast if self.autocast and dtype.is_floating_point and dtype.itemsize < 8 else dtype
+        return autocast_dtype(dtype, self.autocast)
 
     def _examine(self, module: Held) -> tuple[Linear, tensor_parallel.Style | None]:
         if lora.is_lora(self.type_of(module)):
@@ -128,7 +141,7 @@ class BlockReader(TensorReader):
         except NotPlainError as error:
             self.awaits_autocast |= isinstance(error, lora.NeedsAutocastError) and not self.objection
             self.refuse(f"{'.'.join(path)} {error}")
-            linear, style = Linear(vars(module.value).get("out_features", 2), frozenset(), False), None
+            linear, style = Linear(vars(module.value).get("out_features", 2), frozenset()), None
         width, is_adapted = linear.out_features, linear.adapters is not None
         if not self.objection and {*map(self._dtype_of, linear.dtypes)} != {dtype}:
             self.fits_x = False
@@ -141,7 +154,7 @@ class BlockReader(TensorReader):
             surroundings = surroundings._replace(
                 leading=lambda: tuple(Tokens((axis,)) for axis in range(rank - 1))
             )
-        self.projections.append(_Projection(path, width, linear.adapters, style))
+        self.projections.append(_Projection(path, width, linear, style))
         return Branch.projected(len(self.projections) - 1, width, dtype, surroundings)
 
     def _result(self, y: Any) -> Result:
@@ -159,7 +172,7 @@ class BlockReader(TensorReader):
     def _is_quiet(self, module: Held) -> bool:
         """Whether calling it can change nothing that the block reads."""
         is_torchs = self.type_of(module).__module__.startswith("torch.nn.modules.")
-        is_leaf = is_torchs and not self.guard.test(self.table(module, "_modules").variable)
+        is_leaf = is_torchs and not self.guard.test(self.table(module, CHILDREN).variable)
         return is_leaf and not self.is_hooked(module) and self.has_stock_forward(module)
 
     def _computes_in(self, module: Held, counts_adapted: bool) -> torch.dtype | None:
@@ -183,7 +196,13 @@ class BlockReader(TensorReader):
         if dtype == result.layer_dtype and self.autocast:  # That rounds a wider y as the op does.
             is_undone = is_quiet and result.steps[:-1] == (("cast", torch.float32),)
             result = replace(result, steps=result.steps[is_undone:], is_wider=False)
-        self.has_down |= is_quiet and dtype == result.layer_dtype and len(result.steps) == 1
+        if (
+            is_quiet
+            and dtype == result.layer_dtype
+            and len(result.steps) == 1
+            and not self.projections[0].style
+        ):
+            self.down = linears.examine(self, module, self.is_gathered)
         self.unread += [] if is_quiet else [module]
         _require_narrow(result)
         return replace(result, dtype=dtype)
@@ -232,8 +251,18 @@ class BlockReader(TensorReader):
         splits = result.form.activation and result.form.layout in ("gate_first", "gate_last")
         if splits and first.style and first.style.gives_shards(len(result.surroundings.leading()) + 1):
             self.refuse(tensor_parallel.MISPAIRED)
-        paths, _, adapters, _ = zip(*self.projections, strict=True)
-        return Plan(paths, adapters, first.style is not None, *result.form, result.steps, self.has_down)
+        paths, adapters = zip(*((one.path, one.linear.adapters) for one in self.projections), strict=True)
+        return Plan(
+            paths, adapters, first.style is not None, *result.form, result.steps, self.down is not None
+        )
+
+    def _weights(self, plan: Plan) -> str:
+        gate, value = self.projections[plan.gate], None if plan.layout else self.projections[1 - plan.gate]
+        (w, b), (v, c), down = (
+            one.variables if one else ("None", "None")
+            for one in (gate.linear, value and value.linear, self.down)
+        )
+        return ", ".join((w, v, b, c, *down))
 
     def run(self, script: Script) -> Reading:
         plan = None
@@ -246,10 +275,11 @@ class BlockReader(TensorReader):
             self.object_to(f"reads {error}, which is absent")
         except Exception as error:  # Some object is not as any rule expects, which is no reason to fail.
             self.object_to(f"cannot be read ({type(error).__name__})")
+        plan = None if self.objection else plan
         return Reading(
-            self.guard.compile(),
+            self.guard.compile(self._weights(plan) if plan else "True"),
             self.call_guard.compile(),
-            None if self.objection else plan,
+            plan,
             self.objection or "",
             self.has_gate,
             self.fits_x,

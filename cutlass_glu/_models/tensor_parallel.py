@@ -4,9 +4,11 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from .._containers import is_dtensor
+from .._spec.layer import Layer, is_dtensor
+from .._torch import HOOKS, PARAMETERS, column_parallel_hooks
 
 MISPAIRED = (
     "a merged weight is sharded by rows, and each rank splits its own shard, which pairs the wrong rows "
@@ -37,18 +39,17 @@ def _settings(hooks: dict[int, Any], function: object) -> tuple[Any, ...] | None
 def style_of(linear: nn.Linear) -> Style | None:
     """None unless ColwiseParallel's are its only hooks."""
     styles = sys.modules.get("torch.distributed.tensor.parallel.style")
-    weight: Any = linear._parameters.get("weight")
-    if styles is None or not is_dtensor(weight) or linear._backward_hooks or linear._backward_pre_hooks:
+    weight, hooks = getattr(linear, PARAMETERS).get("weight"), [getattr(linear, name) for name in HOOKS]
+    if styles is None or not is_dtensor(weight) or any(hooks[2:]):
         return None
-    before = _settings(linear._forward_pre_hooks, styles.ColwiseParallel._prepare_input_fn)
-    after = _settings(linear._forward_hooks, styles.ColwiseParallel._prepare_output_fn)
-    if before is None or after is None:
-        return None
-    return Style(before, after, weight._local_tensor.shape[0], weight.device_mesh.size())
+    before, after = map(_settings, hooks, column_parallel_hooks(styles))
+    with torch.no_grad():
+        rows = weight.to_local().shape[0]
+    return None if before is None or after is None else Style(before, after, rows, weight.device_mesh.size())
 
 
-def between_hooks(linear: nn.Module, x: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
-    (before,), (after,) = linear._forward_pre_hooks.values(), linear._forward_hooks.values()
-    x = before(linear, (x,))
-    y: Tensor = after(linear, (x,), compute(x))
+def between_hooks(linear: nn.Module, layer: Layer, run: Callable[[Layer], Tensor]) -> Tensor:
+    (before,), (after,), *_ = (getattr(linear, name).values() for name in HOOKS)
+    x = before(linear, (layer.x,))
+    y: Tensor = after(linear, (x,), run(layer._replace(x=x)))
     return y

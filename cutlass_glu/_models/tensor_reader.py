@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nested._internal.nested_tensor import NestedTensor
 
-from .._arguments import autocast_target
-from .._differentiation import ORDINARY_TYPES
 from .._reading.guard import Guard
 from .._reading.values import Held, Symbol, Unknown, UnreadableError, leaves, sources_of
 from .._reading.with_torch import TorchReader
+from .._spec.layer import ORDINARY_TYPES, autocast_target
+from .._torch import JaggedTensor, is_any_autocast_on
 from . import tensor_rules
 from .formulas import Columns
 from .tensors import COUNTS_TOKENS, Input, Result, Surroundings, Tokens, Traced
@@ -29,7 +28,7 @@ class TensorReader(TorchReader):
     def read_input(self) -> Input:
         guard = self.call_guard
         kind = guard.same("type(x)")
-        if kind is NestedTensor:
+        if kind is JaggedTensor:
             self.kind_of_x = "jagged"
         elif issubclass(kind, Tensor) and kind.__module__.startswith("torch.distributed."):
             self.kind_of_x = "distributed"
@@ -39,7 +38,9 @@ class TensorReader(TorchReader):
             or guard.test(f"x.layout is not {guard.constant(torch.strided)} or x.is_nested")
         ):
             raise UnreadableError("is given no ordinary tensor")
-        self.autocast = guard.same(f"{guard.constant(autocast_target)}(x)")
+        self.autocast = guard.same(
+            f"({guard.constant(autocast_target)}(x) if {guard.constant(is_any_autocast_on)}() else None)"
+        )
         surroundings = Surroundings(
             lambda: tuple(Tokens(axis) for axis in range(guard.equal("x.dim()") - 1)),
             lambda: guard.equal("x.device"),

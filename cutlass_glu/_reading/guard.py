@@ -85,16 +85,17 @@ class Guard:
             self._members[kind] = self.constant(vars(kind))  # A live view.
         return self.fetch(f"{self._members[kind]}[{name!r}]", label)
 
-    def compile(self) -> Callable[..., bool]:
+    def compile(self, result: str = "True") -> Callable[..., Any]:
+        """The function gives False, or else `result`, which is an expression in the guard's variables."""
         absent = [
             f"if not {self.constant(vars(kind).keys())}.isdisjoint({(*names,)!r}): return False"
             for kind, names in self._absent.items()
         ]
-        body = "".join(f"  {line}\n" for line in (*absent, *self._lines, "return True"))
+        body = "".join(f"  {line}\n" for line in (*absent, *self._lines, f"return {result}"))
         source = (
             f"def holds({', '.join(self._roots)}):\n try:\n{body}"
             " except (LookupError, AttributeError, ValueError):\n  return False\n"  # What was read is gone.
         )
-        defined: dict[str, Callable[..., bool]] = {}
+        defined: dict[str, Callable[..., Any]] = {}
         exec(_compiled(source, "exec"), dict(self._constants), defined)
         return defined["holds"]

@@ -1,28 +1,22 @@
 """Teaches the reader torch's functions, modules and tensors."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo import eval_frame
-from torch._jit_internal import is_scripting
 
+from .. import _torch
 from .objects import NATIVE_FUNCTIONS
 from .reader import Reader
 from .values import Bound, Cursor, Held, MissingError, Rule, Super, Symbol, UnreadableError, leaves
 
 _NUMPY_SCALARS = (np.bool_, np.int32, np.int64, np.float16, np.float32, np.float64)
-# Where torch defines functions of tensors, in C++ and in Python.
-_NATIVE_HOMES = ("torch", "torch._C._nn", "torch._C._special")
-_PYTHON_HOMES = ("torch.nn.functional", "torch.functional", "torch._tensor")
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_READABLE = (torch.is_tensor, torch.jit.is_scripting)  # type: ignore[attr-defined]
 _TENSOR_FACTS = ("dtype", "device", "requires_grad", "is_cuda", "ndim")
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def home_of(function: object) -> str:
@@ -30,28 +24,18 @@ def home_of(function: object) -> str:
     return str(function.__globals__.get("__name__")) if type(function) is FunctionType else ""
 
 
-def never_compiled(function: Function) -> Function:
-    """Where torch.compile gives up on a frame, it would go on to trace this and all that it calls.
-
-    `torch.compiler.disable` does the same, but imports the compiler and costs each call a microsecond.
-    """
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return function
-
-
 def name_in_torch(function: Any) -> str | None:
     """`mul` for `torch.mul` and for `Tensor.mul`, and None for what is no function of tensors in torch."""
     if type(function) is FunctionType:
-        return function.__code__.co_name if home_of(function) in _PYTHON_HOMES else None
-    is_function = type(function) is BuiltinFunctionType and function.__module__ in _NATIVE_HOMES
-    is_method = type(function) is MethodDescriptorType and function.__objclass__ is torch._C.TensorBase
+        return function.__code__.co_name if home_of(function) in _torch.PYTHON_HOMES else None
+    is_function = type(function) is BuiltinFunctionType and function.__module__ in _torch.NATIVE_HOMES
+    is_method = type(function) is MethodDescriptorType and function.__objclass__ is _torch.TensorBase
     return function.__name__.removeprefix("special_") if is_function or is_method else None
 
 
 def _first_parameter(module: nn.Module) -> Tensor | None:
-    children = (child for child in module._modules.values() if child is not None)
-    candidates = itertools.chain(module._parameters.values(), map(_first_parameter, children))
+    children = (child for child in vars(module)[_torch.CHILDREN].values() if child is not None)
+    candidates = itertools.chain(vars(module)[_torch.PARAMETERS].values(), map(_first_parameter, children))
     return next((parameter for parameter in candidates if parameter is not None), None)
 
 
@@ -73,7 +57,7 @@ class TorchReader(Reader):
     def symbol_attribute(self, symbol: Symbol, name: str) -> Any:
         return Symbol() if name in ("dtype", "device", "shape") else self.method(symbol, name)
 
-    def _parameters(self, module: Held) -> Iterator[Any]:
+    def _leading_parameters(self, module: Held) -> Iterator[Any]:
         """Code asks for the first, to learn its dtype or its device."""
         yield self.read(f"{self.guard.constant(_first_parameter)}({module.variable})", "a parameter")
         raise UnreadableError(f"goes through the parameters of {module.label}")
@@ -111,7 +95,7 @@ class TorchReader(Reader):
     def fall_back(self, owner: Held, name: str, lookup: Held) -> Any:
         if not (issubclass(type(owner.value), nn.Module) and self._is_modules_own(lookup)):
             return super().fall_back(owner, name, lookup)
-        for table in ("_parameters", "_buffers", "_modules"):
+        for table in (_torch.PARAMETERS, _torch.BUFFERS, _torch.CHILDREN):
             try:
                 return self.entry(self.table(owner, table), name, f"{owner.label}.{name}")
             except MissingError:
@@ -131,7 +115,7 @@ class TorchReader(Reader):
         if isinstance(owner, Super) or not issubclass(kind := self.type_of(owner), Tensor):
             return super().real_attribute(owner, name)
         if kind is Tensor or getattr(self.member(kind, "__torch_function__"), "value", None) is (
-            torch._C._disabled_torch_function_impl
+            _torch.NO_TORCH_FUNCTION
         ):
             if name in _TENSOR_FACTS:
                 return self.read(f"{owner.variable}.{name}", f"{owner.label}.{name}")
@@ -145,7 +129,7 @@ class TorchReader(Reader):
         return shape
 
     def has_hooks(self, module: Held) -> bool:
-        return self.guard.test(" or ".join(self.table(module, name).variable for name in _HOOKS))
+        return self.guard.test(" or ".join(self.table(module, name).variable for name in _torch.HOOKS))
 
     def is_rerouted(self, module: Held) -> bool:
         """Whether calling it runs anything but its hooks and its class's forward."""
@@ -154,7 +138,7 @@ class TorchReader(Reader):
         return (
             attributes is None
             or self.guard.test(f"'forward' in {attributes.variable}")
-            or not all(self._is_modules_own(self.member(kind, name)) for name in ("__call__", "_call_impl"))
+            or not all(self._is_modules_own(self.member(kind, name)) for name in ("__call__", _torch.CALL))
         )
 
     def is_hooked(self, module: Held) -> bool:
@@ -178,10 +162,10 @@ class TorchReader(Reader):
         if function is nn.Module.parameters and len(args) == 1 and not kwargs:
             self.pin(callee)
             if self._is_modules_own(self.member(self.type_of(args[0]), "named_parameters")):
-                return Cursor(self._parameters(args[0]))
+                return Cursor(self._leading_parameters(args[0]))
         name, home = name_in_torch(function), home_of(function)
         is_inside_torch = f"{home}.".startswith("torch.") and not home.startswith("torch.nn.modules.")
-        if not (name or is_inside_torch) or function is is_scripting or function is torch.is_tensor:
+        if not (name or is_inside_torch) or (home_of(function) and function in _READABLE):
             return super().call_real(callee, args, kwargs)
         # The rest of torch answers by modes of its own, such as whether it is compiling, which no guard sees.
         self.pin(callee)

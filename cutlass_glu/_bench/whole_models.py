@@ -1,0 +1,163 @@
+"""Times a whole model, patched against unpatched, both eager and compiled."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import patch
+from .._torch import strict_recompiles
+from .report import markdown
+from .timing import race
+from .workloads import WORKLOADS, Step, Workload
+
+MODES = ("eager", "compiled")
+_WINDOW_MS = 200.0
+_MAX_DIFFERENCE = 0.1  # Between two 16-bit runs of a whole model; a wrong layer gives about 1.
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    workload: str
+    is_captured: bool
+    # Each by mode, and then for the unpatched and the patched model.
+    milliseconds: dict[str, tuple[float, float]]
+    peak_bytes: dict[str, tuple[int, int]]  # Beyond the weights.
+    # The saving that the gated blocks promise when they are timed alone; for inference only.
+    predicted_milliseconds: dict[str, float]
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """With the same weights, in the same memory."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+
+
+def _variants(workload: Workload, device: str) -> tuple[dict[tuple[str, bool], nn.Module], list[str]]:
+    """By mode and whether it is patched; and the names of the gated blocks."""
+    with torch.device(device):
+        model = workload.build().train(workload.trains)
+    # Adapters come in their own dtype.
+    model = model if "peft" in workload.packages else model.bfloat16()
+    variants = {(mode, patched): _twin(model) for mode in MODES for patched in (False, True)}
+    for (mode, patched), variant in variants.items():
+        if patched:
+            names = patch(variant).patched
+        for block in variant.modules() if mode == "compiled" else ():
+            if type(block).__name__ in workload.blocks or (block is variant and not workload.blocks):
+                block.compile(dynamic=False)
+    if not names:
+        raise RuntimeError("no block of the model was patched")
+    return variants, names
+
+
+def _check(steps: dict[tuple[str, bool], Step]) -> None:
+    expected = steps["eager", False]().float()
+    for key, step in steps.items():
+        difference = ((step().float() - expected).norm() / expected.norm()).item()
+        if not difference < _MAX_DIFFERENCE:
+            raise RuntimeError(f"the model {key} differs from the eager one by {difference:.3f}")
+
+
+def _peak_bytes(step: Step) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _block_shapes(model: nn.Module, step: Step, names: Sequence[str]) -> dict[str, tuple[torch.Size, int]]:
+    """One block for each kind, with the shape of its input and the number of such calls in a step."""
+    calls: list[tuple[str, torch.Size]] = []
+    hooks = [
+        model.get_submodule(name).register_forward_pre_hook(
+            lambda _, given, name=name: calls.append((name, given[0].shape))
+        )
+        for name in names
+    ]
+    step()
+    for hook in hooks:
+        hook.remove()
+    counts, examples = Counter(shape for _, shape in calls), {shape: name for name, shape in calls}
+    return {name: (shape, counts[shape]) for shape, name in examples.items()}
+
+
+def _block_race(
+    variants: dict[tuple[str, bool], nn.Module], name: str, shape: torch.Size
+) -> dict[Any, Callable[[int], Tensor]]:
+    inputs = torch.randn(2, *shape).to(next(variants["eager", False].parameters()))
+
+    def call(block: Callable[[Tensor], Tensor], i: int) -> Tensor:
+        return block(inputs[i])
+
+    contenders: dict[Any, Callable[[int], Tensor]] = {}
+    for mode, patched in variants:
+        block = variants["eager", patched].get_submodule(name)
+        contenders[mode, patched] = partial(
+            call, block if mode == "eager" else torch.compile(block, dynamic=False)
+        )
+        contenders[mode, patched](0)
+    return contenders
+
+
+def measure_model(name: str, device: str, rounds: int) -> list[ModelResult]:
+    workload = WORKLOADS[name]
+    torch.compiler.reset()
+    with torch.set_grad_enabled(workload.trains), strict_recompiles(256):
+        variants, gated = _variants(workload, device)
+        steps = {key: workload.prepare(model) for key, model in variants.items()}
+        _check(steps)
+        shapes = (
+            _block_shapes(variants["eager", False], steps["eager", False], gated)
+            if workload.has_prediction
+            else {}
+        )
+        blocks = [(_block_race(variants, block, shape), count) for block, (shape, count) in shapes.items()]
+
+        peaks = {key: _peak_bytes(step) if device == "cuda" else 0 for key, step in steps.items()}
+        contenders: dict[Any, Any] = {key: lambda _, step=step: step() for key, step in steps.items()}
+        races: dict[bool, dict[Any, float]] = {
+            is_captured: race(contenders, 1, device, rounds, _WINDOW_MS, is_captured)
+            for is_captured in workload.captures
+        }
+        alone: list[tuple[dict[Any, float], int]] = [
+            (race(calls, 2, device, rounds, _WINDOW_MS / len(blocks)), count) for calls, count in blocks
+        ]
+    predicted = {
+        mode: sum(count * (each[mode, False] - each[mode, True]) for each, count in alone) / 1e3
+        for mode in MODES
+        if alone
+    }
+    return [
+        ModelResult(
+            name,
+            is_captured,
+            {mode: (times[mode, False] / 1e3, times[mode, True] / 1e3) for mode in MODES},
+            {mode: (peaks[mode, False], peaks[mode, True]) for mode in MODES},
+            predicted,
+        )
+        for is_captured, times in races.items()
+    ]
+
+
+def summary(results: Sequence[ModelResult]) -> str:
+    def row(result: ModelResult, mode: str) -> list[str]:
+        (before, after), predicted = result.milliseconds[mode], result.predicted_milliseconds.get(mode)
+        return [
+            result.workload + ", as a graph" * result.is_captured,
+            mode,
+            f"{before:.2f}",
+            f"{after:.2f}",
+            f"{before / after:.3f}",
+            f"{(before - after) / predicted:.0%} of {predicted:.2f}" if predicted else "",
+            " to ".join(f"{size / 2**20:.0f}" for size in result.peak_bytes[mode]),
+        ]
+
+    header = ["model", "mode", "unpatched", "patched", "speed-up", "saved, of predicted", "peak MiB"]
+    return "Whole models in bfloat16: milliseconds a step\n\n" + markdown(
+        header, [row(result, mode) for result in results for mode in MODES]
+    )

@@ -1,0 +1,66 @@
+"""Matrices with aligned rows.
+
+cuBLAS is up to nine times slower if either a stride or an extent is no multiple of eight. For such an N, the
+matrices that stay inside a layer get more columns, and its GEMMs run over those too.
+"""
+
+import torch
+from torch import Tensor
+
+# gemm_ops.cpp has the same three numbers.
+ALIGNMENT = 8
+_PITCH = 32  # Keeps the kernels' stores on whole memory sectors.
+MIN_ROWS_TO_PAD = 256  # With fewer tokens, copies take longer than they save, so GEMMs skip the padding.
+
+
+def padded_width(n: int, like: Tensor) -> int:
+    return (n + _PITCH - 1) // _PITCH * _PITCH if like.is_cuda and n % ALIGNMENT != 0 else n
+
+
+def without_padding(matrix: Tensor, n: int) -> Tensor:
+    return matrix if matrix.shape[1] == n else matrix[:, :n]
+
+
+def new_aligned(like: Tensor, m: int, n: int) -> Tensor:
+    return like.new_empty_strided((m, n), (padded_width(n, like), 1))
+
+
+def new_padded(like: Tensor, m: int, n: int, zeroed: bool) -> Tensor:
+    """The padding must be `zeroed` for a GEMM that sums over it. The first n columns are left empty."""
+    matrix = like.new_empty(m, padded_width(n, like))
+    if zeroed and matrix.shape[1] != n:
+        matrix[:, n:].zero_()
+    return matrix
+
+
+def padded(matrix: Tensor, zeroed: bool) -> Tensor:
+    m, n = matrix.shape
+    if padded_width(n, matrix) == n:
+        return matrix
+    copy = new_padded(matrix, m, n, zeroed)
+    copy[:, :n].copy_(matrix)
+    return copy
+
+
+def aligned_copy(tensor: Tensor) -> Tensor:
+    """For the kernels, which never read the padding."""
+    *leading, k = tensor.shape
+    return tensor.new_empty(*leading, k + -k % ALIGNMENT)[..., :k].copy_(tensor)
+
+
+def with_ragged_ends_apart(products: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """For padded gradients times weights. Those have none, so their last rows make one small product."""
+    (m, _), (n, k) = products[0][0].shape, products[0][1].shape
+    if m < MIN_ROWS_TO_PAD:
+        return [(gradient[:, :n], weight) for gradient, weight in products]
+    body, gap, zero = n - n % ALIGNMENT, -n % ALIGNMENT * len(products), products[0][1].new_zeros(1, 1)
+    ends = (
+        torch.cat([*(gradient[:, body:n] for gradient, _ in products), zero.expand(m, gap)], dim=1),
+        torch.cat([*(weight[body:] for _, weight in products), zero.expand(gap, k)]),
+    )
+    return [ends, *((gradient[:, :body], weight[:body]) for gradient, weight in products)]
+
+
+def gains_from_down(trains: bool, n: int) -> bool:
+    """Whether a graph should give the op its down projection. In inference that pays only if it is padded."""
+    return trains or n % ALIGNMENT != 0

@@ -1,0 +1,297 @@
+"""The forward, and the steps of the backward, each on whichever backend takes it.
+
+Host time is most of a small call's cost. So each offers its arguments to the library as they are, and only
+after that has declined does Python look for an error, a copy or the fallback.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._codegen.activations import Activation
+from .._codegen.tiles import Pass
+from .._gates.definition import DEFINED, find_activation, require_current
+from .._spec import formula
+from .._spec.layer import LAYOUTS, Layer, check
+from .._spec.layouts import halves, side_by_side
+from . import fallback, padding, routing
+from .backend import overrides
+from .jit.loading import load_missing_kernel, warn_once
+from .jit.toolchain import NoKernelError
+from .library import GATE_INDICES, MISSING, describe_gpu, gate_index, native
+from .padding import ALIGNMENT, MIN_ROWS_TO_PAD, without_padding
+
+Writes = Sequence[Tensor | None]  # The gate and the value, or their gradients; then y.
+
+_LAYOUTS = {layout: index for index, layout in enumerate((None, *LAYOUTS))}
+_NATIVE: dict[str, Any] = {}
+_registrations = torch.library.Library("cutlass_glu", "IMPL")
+for _name in (
+    () if MISSING else ("_dual_gemm", "_saving_dual_gemm", "_gemm_pass", "_gate_pass", "_gate_backward")
+):
+    _NATIVE[_name] = getattr(torch.ops.cutlass_glu, _name).default
+    _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")  # That is dealt with further up.
+
+
+def _launch(name: str, backend: str, *arguments: Any) -> bool:
+    """False if the library declines, or lacks a user's kernel that cannot be had."""
+    try:
+        return bool(_NATIVE[name](*arguments) or (load_missing_kernel() and _NATIVE[name](*arguments)))
+    except NoKernelError as error:
+        if backend == "dual_gemm":
+            raise routing.refusal(str(error)) from None
+        warn_once(error)
+        return False
+
+
+def _try_gemm(
+    layer: Layer,
+    activation: Activation,
+    purpose: Pass,
+    reads: Writes,
+    writes: Writes,
+    backend: str,
+    weighs: bool,
+) -> bool:
+    """With `weighs`, the library declines where it expects the fallback to be faster."""
+    index = GATE_INDICES.get(activation.name)
+    if (
+        backend == "fallback"
+        or not layer.x.is_cuda
+        or (index is None and (index := gate_index(activation)) is None)
+    ):
+        return False
+    operands = layer.x, layer.w, layer.v, layer.b, layer.c, layer.low_x, layer.low_w, layer.low_v
+    options = int(purpose), index, _LAYOUTS[layer.layout], overrides.kernel, weighs
+    return _launch("_gemm_pass", backend, *operands, *reads, *writes, *options)
+
+
+def _try_gate(name: str, activation: Activation, gate: Tensor, *others: Tensor | None) -> bool:
+    if not gate.is_cuda or (index := gate_index(activation)) is None:
+        return False
+    gpu = describe_gpu(gate.get_device())
+    has_kernel = not isinstance(gpu, str) and gpu.capability >= native.MIN_CAPABILITY
+    return has_kernel and _launch(name, "auto", gate, *others, index)
+
+
+def _loadable(tensor: Any) -> Any:
+    return tensor if tensor is None or routing.is_loadable(tensor) else padding.aligned_copy(tensor)
+
+
+def run_pass(
+    layer: Layer,
+    activation: Activation,
+    backend: str,
+    purpose: Pass,
+    writes: Writes,
+    dy: Tensor | None = None,
+) -> bool:
+    """Runs a dual GEMM that fills `writes`, unless the call is one for the fallback."""
+    if _try_gemm(layer, activation, purpose, (dy, None), writes, backend, backend == "auto"):
+        return True
+    prepared = routing.prepare(layer, activation, backend, purpose)
+    return prepared is not None and _run_prepared(
+        prepared, activation, backend, purpose, writes, _loadable(dy)
+    )
+
+
+def _run_prepared(
+    layer: Layer,
+    activation: Activation,
+    backend: str,
+    purpose: Pass,
+    writes: Writes,
+    dy: Tensor | None = None,
+) -> bool:
+    has_run = _try_gemm(layer, activation, purpose, (dy, None), writes, backend, weighs=False)
+    if not has_run and backend == "dual_gemm":
+        raise routing.refusal("the library declined a call that was routed to it")
+    return has_run
+
+
+def run_down(
+    activation: Activation, backend: str, dout: Tensor, down: Tensor, branches: Writes, writes: Writes
+) -> bool:
+    """Runs `dout @ down` with the gate's backward as its epilogue, unless that is slower or has no kernel."""
+    if _try_gemm(Layer(dout, down), activation, Pass.DOWN, branches, writes, backend, backend == "auto"):
+        return True
+    if backend != "dual_gemm":
+        return False
+    dout, down, *branches = map(_loadable, (dout, down, *branches))
+    return _try_gemm(Layer(dout, down), activation, Pass.DOWN, branches, writes, backend, weighs=False)
+
+
+def apply_gate(activation: Activation, gate: Tensor, value: Tensor, y: Tensor) -> None:
+    if not _try_gate("_gate_pass", activation, gate, value, y):
+        fallback.apply_gate(activation, gate, value, y)
+
+
+def gate_backward(
+    activation: Activation, gate: Tensor, value: Tensor, dy: Tensor, writes: Writes, sums: Writes
+) -> None:
+    """Fills those of `writes`, and of the first two's column sums, that are given. y may be dy."""
+    if not _try_gate("_gate_backward", activation, gate, value, dy, *writes, *sums):
+        fallback.gate_backward(activation, gate, value, dy, writes)
+        _add_up(writes, sums)
+
+
+def _add_up(writes: Writes, sums: Writes) -> None:
+    for matrix, total in zip(writes, sums, strict=False):
+        if total is not None and matrix is not None:
+            torch.sum(matrix, 0, out=total)
+
+
+def new_branches(layer: Layer) -> tuple[Tensor, Tensor]:
+    """The same on every backend, since a checkpoint may run its forward again under another."""
+    m, n = math.prod(layer.x.shape[:-1]), layer.n()
+    return padding.new_aligned(layer.x, m, n), padding.new_aligned(layer.x, m, n)
+
+
+def _declined_forward(layer: Layer, backend: str, saves: bool) -> tuple[Tensor, ...]:
+    check(layer)
+    activation, purpose = find_activation(layer.activation), Pass.SAVE if saves else Pass.FORWARD
+    prepared = routing.prepare(layer, activation, backend, purpose)
+    x, down, n, leading = layer.x, layer.down, layer.n(), layer.x.shape[:-1]
+    m = math.prod(leading)
+    if down is not None and n % ALIGNMENT and m >= MIN_ROWS_TO_PAD:
+        y, down = padding.new_padded(x, m, n, zeroed=True), padding.padded(down, zeroed=True)
+        rows, y = without_padding(y, n), y.view(*leading, y.shape[1])
+    else:
+        y = x.new_empty(*leading, n)
+        rows = y if len(leading) == 1 else y.view(m, n)
+
+    branches = new_branches(layer) if saves else ()
+    writes = (*(branches or (None, None)), rows)
+    if prepared is None or not _run_prepared(prepared, activation, backend, purpose, writes):
+        if branches:
+            fallback.store_branches(layer, *branches)
+        gate, value = branches or formula.branches(layer)
+        apply_gate(activation, gate, value, rows)
+    return y if down is None else F.linear(y, down, layer.down_bias), *branches
+
+
+def forward(layer: Layer, backend: str, saves: bool = False) -> tuple[Tensor, ...]:
+    """The output, and with `saves` the gate and the value. The arguments have not been checked."""
+    x, w, v, b, c, down, down_bias, activation, layout, _, _, low_x, low_w, low_v = layer
+    index = GATE_INDICES.get(activation) if x.is_cuda and backend != "fallback" else None
+    if index is None or layout not in _LAYOUTS:
+        return _declined_forward(layer, backend, saves)
+    if activation in DEFINED:
+        require_current(activation)
+    try:
+        found = _NATIVE["_saving_dual_gemm" if saves else "_dual_gemm"](
+            x, w, v, b, c, index, _LAYOUTS[layout], overrides.kernel, backend == "auto",
+            down, down_bias, low_x, low_w, low_v,
+        )  # fmt: skip
+    except RuntimeError:  # A sparse tensor, for one.
+        check(layer)
+        raise
+    y, *branches = found if saves else (found,)
+    if y is None:
+        return _declined_forward(layer, backend, saves)
+    return y if down is None else F.linear(y, down, down_bias), *branches
+
+
+class BranchGradients(NamedTuple):
+    """What the gate's backward yields, as far as it is wanted. The matrices are padded."""
+
+    of_w: Any  # The gradient of x @ w.T. With a merged w, its two branches lie side by side.
+    of_v: Any
+    y: Any
+    db: Any  # Of the gate's bias, also when it is merged.
+    dc: Any
+
+
+def new_gradients(dout: Tensor, n: int, layout: str | None, wanted: Sequence[bool]) -> BranchGradients:
+    m, width = dout.shape[0], padding.padded_width(n, dout) if n % ALIGNMENT else n
+    shapes = (m, 2 * width if layout else width), (m, width), (m, width), (n,), (n,)
+    return BranchGradients(
+        *[dout.new_empty(shape) if wants else None for shape, wants in zip(shapes, wanted, strict=True)]
+    )
+
+
+def branch_gradients(
+    dout: Tensor, branches: Sequence[Tensor], kept: Layer, n: int, wanted: Sequence[bool]
+) -> BranchGradients:
+    """Without the saved `branches`, it computes them again from `kept`, which also names the backend."""
+    activation, backend, down = find_activation(kept.activation, is_new_use=False), kept.backend, kept.down
+    d_gate, d_value, y, *sums = results = new_gradients(dout, n, kept.layout, wanted)
+    if kept.layout and d_gate is not None:
+        d_gate, d_value = halves(d_gate, side_by_side(kept.layout), dim=1)
+    writes = [d_gate, d_value, y]
+    if n % ALIGNMENT:
+        writes = [None if matrix is None else without_padding(matrix, n) for matrix in writes]
+
+    if d_gate is None and d_value is None:
+        if branches or not run_pass(kept, activation, backend, Pass.FORWARD, writes):
+            gate, value = branches or formula.branches(kept)
+            apply_gate(activation, gate, value, writes[2])
+        return results
+
+    dy, is_done = dout, False
+    if down is not None:
+        wide, product = down, writes[2]  # y then replaces dy there, element by element.
+        if n % ALIGNMENT and dout.shape[0] >= MIN_ROWS_TO_PAD:
+            wide, product = padding.padded(down, zeroed=False), y
+            down = without_padding(wide, n)
+        is_done = bool(branches) and run_down(activation, backend, dout, down, branches, writes)
+        if not is_done:
+            dy = torch.mm(dout, wide, out=product)
+            dy = dy if wide is down else dy[:, :n]
+    if is_done or (not branches and run_pass(kept, activation, backend, Pass.RECOMPUTE, writes, dy)):
+        _add_up(writes, sums)
+    else:
+        gate, value = branches or formula.branches(kept)
+        gate_backward(activation, gate, value, dy, writes, sums)
+    return results
+
+
+def down_gradient(dout: Tensor, y: Tensor, n: int) -> Tensor:
+    if y.shape[1] == n:
+        return torch.mm(dout.T, y)
+    return torch.mm(dout.T, y[:, :n]) if len(y) < MIN_ROWS_TO_PAD else torch.mm(dout.T, y)[:, :n].contiguous()
+
+
+# On the CPU, torch 2.10's bfloat16 GEMM ignores a column's stride, in its right operand or its result. Hence
+# the tests for a single column below.
+
+
+def weight_gradient(gradient: Tensor, x: Tensor, rows: int, layout: str | None) -> Tensor:
+    """Padding in the gradient gives rows at the end of a product, which are dropped."""
+    is_column, width = x.shape[1] == 1, gradient.shape[1]
+    x = x.contiguous() if is_column else x
+    if layout is None or (layout != "interleaved" and width == rows):
+        product = torch.mm(gradient.T, x)
+    else:
+        product, half = x.new_empty(width, x.shape[1]), width // 2
+        # The last half overwrites the padding of the first.
+        targets = (
+            halves(product, layout)
+            if layout == "interleaved"
+            else (product[:half], product[rows // 2 :][:half])
+        )
+        for part, target in zip(halves(gradient, "gate_first", dim=1), targets, strict=True):
+            target.copy_(part.T @ x) if is_column else torch.mm(part.T, x, out=target)
+    return product if width == rows else product[:rows]
+
+
+def input_gradient(
+    of_w: Tensor, of_v: Tensor | None, w: Tensor, v: Tensor | None, layout: str | None
+) -> Tensor:
+    """Each GEMM after the first adds to dx in its own epilogue."""
+    rows, k = w.shape
+    if layout == "interleaved" or (layout and of_w.shape[1] != rows):
+        products = [*zip(halves(of_w, side_by_side(layout), dim=1), halves(w, layout), strict=True)]
+    else:
+        products = [(of_w, w)] if v is None or of_v is None else [(of_w, w), (of_v, v)]
+    if k == 1:
+        products = [(gradient, weight.contiguous()) for gradient, weight in products]
+    first, *others = products if of_w.shape[1] == rows else padding.with_ragged_ends_apart(products)
+    dx = torch.mm(*first)
+    for product in others:
+        dx.addmm_(*product)
+    return dx

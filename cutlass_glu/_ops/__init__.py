@@ -1,0 +1,3 @@
+"""What torch must know: the ops, autograd, autocast, fake tensors, FLOPs, DTensors and jagged tensors."""
+
+from . import flops, registration  # noqa: F401 (they register themselves)

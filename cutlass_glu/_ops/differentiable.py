@@ -1,0 +1,82 @@
+"""Gradients that autograd itself must follow: forward mode, torch.func, subclasses and a second backward."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _torch
+from .._gates.definition import find_activation
+from .._spec import formula
+from .._spec.layer import ORDINARY_TYPES, Layer
+from .._spec.layouts import as_rows, merge
+
+SUBCLASS = "gradients are needed for a tensor subclass"
+_forward_mode_used = False
+
+
+def _has_tangent(arguments: Iterable[Any]) -> bool:
+    # Looking for tangents costs more than all else here, so it waits for the first sign of forward mode. It
+    # then never stops: a compiled graph enters forward mode unseen, though not while it is being traced.
+    global _forward_mode_used
+    _forward_mode_used = _forward_mode_used or _torch.forward_mode_level() >= 0
+    return _forward_mode_used and any(
+        forward_ad.unpack_dual(item, level=0).tangent is not None
+        for item in arguments
+        if isinstance(item, Tensor) and item.layout == torch.strided
+    )
+
+
+def needs_gradients(layer: Layer) -> bool:
+    return (torch.is_grad_enabled() and _torch.any_requires_grad(*layer)) or _has_tangent(layer)
+
+
+def why_plain(arguments: Iterable[Any]) -> str | None:
+    """Why our node cannot differentiate a call, which plain torch ops then must."""
+    if _has_tangent(arguments):
+        return "forward-mode gradients are needed"
+    if _torch.is_transforming():
+        return "gradients are needed inside a torch.func transform"
+    subclasses = (item for item in arguments if isinstance(item, Tensor) and type(item) not in ORDINARY_TYPES)
+    return (
+        SUBCLASS if any(_torch.keys_of(item).has(_torch.DispatchKey.Python) for item in subclasses) else None
+    )
+
+
+def backward(
+    kept: Layer, branches: Sequence[Tensor], needs: Layer, dout: Tensor | None, d_branches: Sequence[Any]
+) -> Layer:
+    """The gradients, but for `down_bias`. `d_branches` come from a backward of this backward."""
+    gate, value = branches or formula.branches(kept)
+    has_dy = dout is not None and any(needs._replace(down=False, down_bias=False))
+    dy: Any = (dout if kept.down is None else dout @ kept.down) if has_dy else torch.zeros_like(gate)
+    activation = find_activation(kept.activation, is_new_use=False)
+    d_gate, d_value, y = (
+        result.to(gate.dtype) for result in formula.differentiate(activation, gate, value, dy)
+    )
+    if d_branches:
+        d_gate, d_value = (
+            own if extra is None else own + extra
+            for own, extra in zip((d_gate, d_value), d_branches, strict=True)
+        )
+    of_w = merge(d_gate, d_value, kept.layout, dim=1) if kept.layout else d_gate
+
+    def through(given: Layer, wanted: Layer) -> Layer:
+        x, w, v = given.x, given.w, given.v
+        return Layer(
+            x=(of_w @ w if kept.layout else torch.addmm(d_gate @ w, d_value, v)) if wanted.x else None,
+            w=of_w.T @ as_rows(x) if wanted.w else None,
+            v=d_value.T @ as_rows(x) if wanted.v else None,
+        )
+
+    term = through(kept.low_rank(), needs.low_rank())
+    return through(kept, needs)._replace(
+        b=of_w.sum(0) if needs.b else None,
+        c=d_value.sum(0) if needs.c else None,
+        down=dout.T @ y if needs.down and dout is not None else None,
+        low_x=term.x,
+        low_w=term.w,
+        low_v=term.v,
+    )

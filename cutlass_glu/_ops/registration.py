@@ -1,0 +1,163 @@
+"""The ops' kernels: autocast, then autograd, then the engine; and their results on fake tensors."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .. import _torch
+from .._engine import padding, passes
+from .._engine.backend import current_backend, overrides
+from .._engine.routing import refusal, route
+from .._gates.definition import find_activation
+from .._spec import formula
+from .._spec.layer import AUTOCAST_DEVICES, Layer, check
+from . import autocast, autograd, containers, differentiable, schemas
+from .schemas import library
+
+_BACKEND_NOTE = "_cutlass_glu_backend"
+
+
+def as_layer(op: Any, *arguments: Any) -> Layer:
+    return _bind(*arguments) if op is schemas.forward else Layer(*arguments)
+
+
+def _bind(
+    x: Any, w: Any, v: Any = None, b: Any = None, c: Any = None, activation: str = "silu", layout: Any = None
+) -> Layer:
+    """The dispatcher leaves out trailing arguments that have their default."""
+    return Layer(x, w, v, b, c, None, None, activation, layout, False)
+
+
+def _run(op: Any, *arguments: Any) -> Any:
+    layer, saves = as_layer(op, *arguments), op is schemas.saving_forward
+    outputs = passes.forward(layer, layer.backend or current_backend(), saves)
+    if saves and layer.backend is None and overrides.backend:
+        # A graph has no other place in which to hand the thread's setting to its backward.
+        setattr(outputs[1].untyped_storage(), _BACKEND_NOTE, overrides.backend)
+    return outputs if saves else outputs[0]
+
+
+def _fake(op: Any, *arguments: Any) -> Any:
+    check(layer := as_layer(op, *arguments))
+    find_activation(layer.activation)
+    out = layer.x.new_empty(layer.output_shape())
+    return (out, *passes.new_branches(layer)) if op is schemas.saving_forward else out
+
+
+@cache
+def _engine_is_next(code: int) -> bool:
+    """With no mode or subclass below, a second trip through the dispatcher would only cost time."""
+    below = _torch.DispatchKeySet.from_raw_repr(code) & _torch.BELOW_AUTOGRAD
+    return below.highestPriorityTypeId() == _torch.DispatchKey.CUDA
+
+
+def _autograd(op: Any, keys: Any, *arguments: Any) -> Any:
+    layer, is_direct = as_layer(op, *arguments), _engine_is_next(keys.raw_repr())
+    if not is_direct and containers.holds_any(layer):
+        return autograd.run(layer)
+    if not differentiable.needs_gradients(layer):
+        if is_direct:
+            return _run(op, *arguments)
+        with _torch.below_autograd():
+            return op.redispatch(keys & _torch.BELOW_AUTOGRAD, *arguments)
+    if op is schemas.saving_forward:  # As in a graph that make_fx has traced below the other two.
+        return (*autograd.apply(True, *layer._replace(recompute=False)), None, None)[:3]
+    if (reason := differentiable.why_plain(layer)) is None:
+        return autograd.apply(not is_direct, *layer)[0]
+
+    check(layer)
+    activation = find_activation(layer.activation)
+    if (layer.backend or current_backend()) == "dual_gemm":
+        raise refusal(*route(layer, activation, "dual_gemm", plain_because=reason).reasons)
+    if layer.recompute and reason == differentiable.SUBCLASS:
+        return checkpoint(lambda *_: formula.run(layer, activation), *layer, use_reentrant=False)
+    return formula.run(layer, activation)
+
+
+def _autocast(op: Any, device_type: str, *arguments: Any) -> Any:
+    arguments = (*autocast.cast_all(arguments, torch.get_autocast_dtype(device_type)),)
+    with _torch.without_autocast():
+        return op(*arguments)
+
+
+def _forward_jagged(_class: Any, _op: Any, _types: Any, arguments: tuple[Any, ...], _keywords: Any) -> Tensor:
+    """For inference mode, which skips the autograd kernel."""
+    if not containers.is_jagged((layer := _bind(*arguments)).x):
+        check(layer)  # Names the argument that is.
+    return autograd.run(layer)
+
+
+def _as_outputs(gradients: passes.BranchGradients, like: Tensor) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+def _branch_gradients(
+    dout: Tensor,
+    source: Any,
+    down: Any,
+    n: int,
+    activation: str,
+    layout: Any,
+    backend: Any,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    backend = backend or getattr(source[0].untyped_storage(), _BACKEND_NOTE, None) or current_backend()
+    inputs = {} if len(source) == 2 else dict(zip(schemas.RECOMPUTED_FROM, source, strict=True))
+    kept = Layer(**inputs, down=down, activation=activation, layout=layout, backend=backend)
+    gradients = passes.branch_gradients(dout, () if inputs else source, kept, n, wanted)
+    if (width := padding.padded_width(n, dout)) != n:  # An op must return the same values each time.
+        for matrix in (gradients.of_w, gradients.of_v, gradients.y):
+            if matrix is not None:
+                matrix.unflatten(1, (matrix.shape[1] // width, width))[..., n:].zero_()
+    return _as_outputs(gradients, dout)
+
+
+def _fake_branch_gradients(
+    dout: Tensor,
+    source: Any,
+    down: Any,
+    n: int,
+    activation: str,
+    layout: Any,
+    backend: Any,
+    wanted: Sequence[bool],
+) -> tuple[Tensor, ...]:
+    return _as_outputs(passes.new_gradients(dout, n, layout, wanted), dout)
+
+
+def _as_traced(step: Callable[..., Any], *arguments: Any) -> Any:
+    with _torch.without_autocast():  # A compiled graph may be called inside one.
+        return step(*arguments)
+
+
+def _refuse_gradients(*_: Any) -> None:
+    raise RuntimeError(
+        "a traced backward of cutlass_glu cannot be differentiated; trace with create_graph=True"
+    )
+
+
+for _op in (schemas.forward, schemas.layer, schemas.saving_forward):
+    library.impl(_op, partial(_as_traced, _run, _op), "CompositeExplicitAutograd")
+    library.impl(_op, partial(_autograd, _op), "Autograd", with_keyset=True)
+    torch.library.register_fake(_op, partial(_fake, _op), lib=library)
+    for _kind in () if _op is schemas.saving_forward else AUTOCAST_DEVICES:
+        library.impl(_op, partial(_autocast, _op, _kind), f"Autocast{_kind.upper()}")
+torch.library.register_torch_dispatch(schemas.forward, _torch.JaggedTensor, _forward_jagged, lib=library)
+
+_STEPS: dict[Any, tuple[Any, Any]] = {
+    schemas.branch_gradients: (_branch_gradients, _fake_branch_gradients),
+    schemas.down_gradient: (passes.down_gradient, lambda dout, y, n: y.new_empty(dout.shape[1], n)),
+    schemas.input_gradient: (
+        passes.input_gradient,
+        lambda of_w, _, w, *__: w.new_empty(of_w.shape[0], w.shape[1]),
+    ),
+    schemas.weight_gradient: (passes.weight_gradient, lambda _, x, rows, __: x.new_empty(rows, x.shape[1])),
+}
+for _op, (_step, _fake_step) in _STEPS.items():
+    library.impl(_op, partial(_as_traced, _step), "CompositeExplicitAutograd")
+    torch.library.register_autograd(_op, _refuse_gradients, lib=library)
+    torch.library.register_fake(_op, _fake_step, lib=library)

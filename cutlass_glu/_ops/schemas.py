@@ -1,0 +1,40 @@
+"""The ops that compilers, tracers and dispatch modes see.
+
+`forward` is public. Exported programs also store `_layer`, and `_saving_forward` once they are decomposed.
+The steps of the backward are separate, so that a graph can drop one, and free each matrix once it is spent.
+No schema may change: torch.compile's cache on disk holds calls of all of them, and outlasts an upgrade.
+"""
+
+from typing import Any
+
+import torch
+
+library = torch.library.Library("cutlass_glu", "FRAGMENT")
+
+_LAYER = (
+    "Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor? down, Tensor? down_bias, str activation, "
+    "str? layout, bool recompute, str? backend, Tensor? low_x=None, Tensor? low_w=None, Tensor? low_v=None"
+)
+RECOMPUTED_FROM = ("x", "w", "v", "b", "c", "low_x", "low_w", "low_v")
+
+
+def _define(schema: str) -> Any:
+    return getattr(torch.ops.cutlass_glu, library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))).default
+
+
+forward = _define(
+    "forward(Tensor x, Tensor w, Tensor? v=None, Tensor? b=None, Tensor? c=None, "
+    'str activation="silu", str? layout=None) -> Tensor'
+)
+layer = _define(f"_layer({_LAYER}) -> Tensor")
+saving_forward = _define(f"_saving_forward({_LAYER}) -> (Tensor, Tensor, Tensor)")
+# `kept` is the gate and the value, or else what they are recomputed from.
+branch_gradients = _define(
+    "_branch_gradients(Tensor dout, Tensor?[] kept, Tensor? down, SymInt n, str activation, str? layout, "
+    "str? backend, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+down_gradient = _define("_down_gradient(Tensor dout, Tensor y, SymInt n) -> Tensor")
+input_gradient = _define(
+    "_input_gradient(Tensor of_w, Tensor? of_v, Tensor w, Tensor? v, str? layout) -> Tensor"
+)
+weight_gradient = _define("_weight_gradient(Tensor gradient, Tensor x, SymInt rows, str? layout) -> Tensor")

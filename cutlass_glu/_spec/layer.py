@@ -1,0 +1,141 @@
+"""The one record of a call, and the check that names the first of its arguments that is unfit."""
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch import FakeTensor, FunctionalTensor
+
+LAYOUTS = ("gate_first", "gate_last", "interleaved")  # In the order of cutlass_glu::Layout, after kSplit.
+_LISTED = ", ".join(LAYOUTS)
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter, type(None), FakeTensor, FunctionalTensor)
+TENSORS = ("x", "w", "v", "b", "c", "down", "down_bias", "low_x", "low_w", "low_v")
+
+
+class Layer(NamedTuple):
+    """The arguments of the op `_layer`. Programs have stored its calls, so new ones go last.
+
+    The backward also uses it for one flag, or one gradient, for each tensor.
+    """
+
+    x: Any = None
+    w: Any = None
+    v: Any = None
+    b: Any = None
+    c: Any = None
+    down: Any = None
+    down_bias: Any = None
+    activation: Any = None
+    layout: Any = None
+    recompute: Any = None
+    backend: Any = None  # None leaves it to the setting at run time.
+    low_x: Any = None  # A second x, w and v, whose products join the branches.
+    low_w: Any = None
+    low_v: Any = None
+
+    # These are methods, since torch.compile 2.10 cannot trace a named tuple's property.
+
+    def tensors(self) -> dict[str, Any]:
+        return {name: tensor for name in TENSORS if (tensor := getattr(self, name)) is not None}
+
+    def low_rank(self) -> "Layer":
+        return Layer(self.low_x, self.low_w, self.low_v, layout=self.layout)
+
+    def n(self) -> int:
+        rows: int = self.w.shape[0]
+        return rows // 2 if self.layout else rows
+
+    def output_shape(self) -> tuple[int, ...]:
+        return (*self.x.shape[:-1], self.n() if self.down is None else self.down.shape[0])
+
+
+def is_dtensor(tensor: object) -> bool:
+    # Slow to import, and there can be none before someone has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def autocast_target(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # The last takes more host time.
+    return (
+        torch.get_autocast_dtype(kind)
+        if kind in AUTOCAST_DEVICES and torch.is_autocast_enabled(kind)
+        else None
+    )
+
+
+def autocast_dtype(dtype: torch.dtype, target: torch.dtype | None) -> torch.dtype:
+    """Under an autocast to `target`, which leaves float64 alone."""
+    return target if target is not None and dtype in DTYPES and dtype != torch.float64 else dtype
+
+
+def check_types(layer: Layer) -> None:
+    for name in TENSORS:
+        item = getattr(layer, name)
+        if not isinstance(item, Tensor) and (item is not None or name in ("x", "w")):
+            found = "None" if item is None else f"a {type(item).__name__}"
+            raise TypeError(f"{name} is {found}; expected a tensor")
+
+
+def _check_kind(name: str, tensor: Tensor, x: Tensor, autocast: torch.dtype | None) -> None:
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(
+            f"{name} is {'nested' if tensor.is_nested else tensor.layout}; expected a dense tensor"
+        )
+    if tensor.device != x.device:
+        raise ValueError(f"{name} is on {tensor.device}; expected {x.device}, where x is")
+    if tensor.dtype not in DTYPES:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected one of {', '.join(map(str, DTYPES))}")
+    if autocast_dtype(tensor.dtype, autocast) != autocast_dtype(x.dtype, autocast):
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, the dtype of x")
+
+
+def _mismatch(name: str, tensor: Tensor, expected: object, model: str) -> ValueError:
+    return ValueError(f"{name} has shape {list(tensor.shape)}; expected {expected}, to match {model}")
+
+
+def _check_shapes(layer: Layer) -> None:
+    x, w, v, layout = layer.x, layer.w, layer.v, layer.layout
+    if v is not None and layout is not None:
+        raise ValueError(
+            f"layout is {layout!r} though v is given; a layout ({_LISTED}) is for a merged w alone"
+        )
+    if v is None and layout not in LAYOUTS:
+        raise ValueError(f"layout is {layout!r}; without v, w is a merged weight and needs one of {_LISTED}")
+    if v is None and layer.c is not None:
+        raise ValueError("c is given with a merged weight; expected None, with both biases in b")
+    if x.dim() < 1:
+        raise ValueError("x has shape []; expected [..., K]")
+    if w.dim() != 2 or w.shape[1] != x.shape[-1]:
+        expected = f"[{'2N' if v is None else 'N'}, {x.shape[-1]}] for x of {list(x.shape)}"
+        raise ValueError(f"w has shape {list(w.shape)}; expected {expected}")
+    if v is None and w.shape[0] % 2 != 0:
+        raise ValueError(f"w has {w.shape[0]} rows; expected an even number in a merged weight")
+    for name, tensor, rank in (("v", v, 2), ("b", layer.b, 1), ("c", layer.c, 1)):
+        if tensor is not None and tensor.shape != w.shape[:rank]:
+            raise _mismatch(name, tensor, list(w.shape[:rank]), "w")
+    if (down := layer.down) is not None and (down.dim() != 2 or down.shape[1] != layer.n()):
+        raise _mismatch("down", down, f"[out_features, {layer.n()}]", "w")
+    if layer.down_bias is not None and layer.down_bias.shape != down.shape[:1]:
+        raise _mismatch("down_bias", layer.down_bias, list(down.shape[:1]), "down")
+
+
+def check(layer: Layer, autocast: torch.dtype | None = None) -> None:
+    """All but the activation's name. With `autocast`, dtypes are judged as they will be after the cast."""
+    check_types(layer)
+    usual = layer.x.dtype if layer.x.dtype in DTYPES else None, layer.x.device, torch.strided, False
+    for name, tensor in zip(Layer._fields, layer, strict=True):
+        if (
+            isinstance(tensor, Tensor)
+            and (tensor.dtype, tensor.device, tensor.layout, tensor.is_nested) != usual
+        ):
+            _check_kind(name, tensor, layer.x, autocast)
+    _check_shapes(layer)
+    if layer.low_x is not None:
+        _check_shapes(term := layer.low_rank())
+        if (found := term.output_shape()) != (expected := (*layer.x.shape[:-1], layer.n())):
+            raise ValueError(f"the low-rank term has shape {list(found)}; expected {list(expected)}")

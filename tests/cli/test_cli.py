@@ -1,0 +1,226 @@
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from families import causal
+from support import ACTIVATIONS, EXAMPLES, KERNELS
+
+from cutlass_glu._bench import measure, whole_models
+from cutlass_glu._bench.suites import random_cases
+from cutlass_glu._bench.workloads import WORKLOADS
+from cutlass_glu._cli import demo, main
+
+
+def test_demo(capsys):
+    assert main(["demo"]) == 0
+    output = capsys.readouterr().out
+    assert (
+        "backend   dual_gemm" if torch.cuda.is_available() and KERNELS else "backend   fallback"
+    ) in output
+    assert re.search(r"against float64 .*: correct\ntime .* us \(eager: .* us\)", output)
+
+
+def test_a_wrong_result_fails_the_command(capsys, monkeypatch):
+    for module in (demo, measure):
+        monkeypatch.setattr(module, "glu", lambda x, w, *_, **__: x.new_zeros(len(x), len(w)))
+    assert main(["demo"]) == 1
+    assert main(["bench", "--shape", "32", "64", "96"]) == 1
+    captured = capsys.readouterr()
+    assert "WRONG" in captured.out
+    assert "wrong result" in captured.err
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_leaves_is_no_error(unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as output:
+        command = subprocess.run(
+            [sys.executable, "-m", "cutlass_glu", "info"],
+            env=os.environ | {"PYTHONUNBUFFERED": unbuffered},
+            stdout=output,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+    assert (command.returncode, command.stderr) == (128 + signal.SIGPIPE, "")
+
+
+def test_the_host_suite(capfd, tmp_path):
+    assert (
+        main(["bench", "--suite", "host", "--tokens", "1", "--rounds", "1", "--json", f"{tmp_path}/out"]) == 0
+    )
+    rows = json.loads((tmp_path / "out").read_text())["host"]
+    assert {"glu", "Llama MLP", "LoRA, training"} <= rows.keys()
+    assert all(times["ours"] > 0 < times["eager"] for times in rows.values())
+    assert "autocast, training" in capfd.readouterr().out
+
+
+def test_another_broken_pipe_is_an_error(capfd, monkeypatch):
+    def break_a_pipe(*_, **__):
+        raise BrokenPipeError("a worker died")
+
+    monkeypatch.setattr(demo, "glu", break_a_pipe)
+    assert main(["demo"]) == 1
+    assert "a worker died" in capfd.readouterr().err
+
+
+@pytest.fixture
+def save_model(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    tokenizers = pytest.importorskip("tokenizers")
+
+    def save(family, **settings):
+        words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 1, ",": 2}, unk_token="?"))
+        words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+        config = transformers.AutoConfig.for_model(
+            family, vocab_size=8, hidden_size=64, num_hidden_layers=2, num_attention_heads=4, **settings
+        )
+        transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+        return str(tmp_path)
+
+    return save
+
+
+@pytest.mark.parametrize(
+    ("configured", "found"), [("silu", "silu"), ("gelu", "gelu"), ("gelu_new", "fast_gelu")]
+)
+def test_demo_finds_a_models_activation(capsys, save_model, configured, found):
+    folder = save_model("llama", intermediate_size=256, hidden_act=configured, initializer_range=0.2)
+    assert main(["demo", "--model", folder]) == 0
+    assert re.search(rf"layers\.1\.mlp of .*\n.*\[256, 64\], {found},", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [("bert", {}, "has no gated layer"), ("llama", {"hidden_act": "mish"}, "is not a GLU with one of")],
+)
+def test_demo_refuses_other_models(capsys, save_model, family, settings, message):
+    assert main(["demo", "--model", save_model(family, intermediate_size=128, **settings)]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert set(KERNELS) <= set(output.split())
+    assert ("architectures" if KERNELS else "fallback-only") in output
+
+
+def test_bench_writes_a_table_json_and_a_plot(capsys, tmp_path):
+    pytest.importorskip("matplotlib")
+    options = [
+        "--shape",
+        "32",
+        "64",
+        "96",
+        "--activation",
+        "swish",
+        "--bias",
+        "--peers",
+        "eager",
+        "--rounds",
+        "1",
+    ]
+    assert (
+        main(["bench", *options, "--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")])
+        == 0
+    )
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    times = result["microseconds"]
+    assert result["case"].items() >= {"m": 32, "k": 64, "n": 96, "activation": "silu", "bias": True}.items()
+    assert result["errors"]["ours"] < 4e-3
+    assert f"{times['eager'] / times['ours']:.3f}" in capsys.readouterr().out
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_times_and_weighs_a_training_step(capsys, tmp_path):
+    options = ["--training", "--peers", "eager", "--rounds", "1", "--json", str(tmp_path / "out")]
+    assert main(["bench", "--shape", "128", "64", "256", *options]) == 0
+    (result,) = json.loads((tmp_path / "out").read_text())["training"]
+    times = result["microseconds"]
+    assert f"({times['eager'] / times['ours']:.3f})" in capsys.readouterr().out
+    if torch.cuda.is_available():
+        assert result["kept"].items() >= {"ours": 2, "ours, recompute": 0, "eager": 4}.items()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_triton_peer_runs_and_is_right(activation, tmp_path):
+    pytest.importorskip("triton")
+    options = [
+        "--activation",
+        activation,
+        "--peers",
+        "cublas+gate",
+        "--rounds",
+        "1",
+        "--json",
+        str(tmp_path / "out"),
+    ]
+    assert main(["bench", "--shape", "33", "64", "1100", *options]) == 0
+    assert json.loads((tmp_path / "out").read_text())["results"][0]["errors"]["cublas+gate"] < 4e-3
+
+
+@pytest.mark.gpu
+def test_bench_checks_the_planner(capsys):
+    assert main(["bench", "--planner", "--shape", "32", "512", "960", "--rounds", "1"]) == 0
+    assert re.search(r"planner's choice / best kernel \| \d\.\d+", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--activation", "mish"], "expected one of"),
+        (["--json", "no/such/folder/out.json"], "cannot write"),
+        (["--plot", "out.txt"], "cannot draw"),
+        (["--training", "--plot", "out.png"], "for the forward"),
+    ],
+)
+def test_bench_refuses_before_it_runs(capsys, options, message):
+    assert main(["bench", "--shape", "8", "8", "8", *options]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["prefill", "decode", "training"])
+def test_a_whole_model_is_checked_and_timed(monkeypatch, name):
+    small = replace(
+        WORKLOADS[name], build=lambda: causal("llama", max_position_embeddings=2048)[0], blocks=()
+    )
+    monkeypatch.setitem(WORKLOADS, name, small)
+    monkeypatch.setattr(torch, "compile", lambda block, **_: block)
+    (result,) = whole_models.measure_model(name, "cuda" if torch.cuda.is_available() else "cpu", rounds=1)
+    before, after = result.milliseconds["eager"]
+    assert f"{before / after:.3f}" in whole_models.summary([result])
+    assert bool(result.predicted_milliseconds) == (name == "prefill")
+
+
+def test_bench_takes_a_users_gate(capsys):
+    command = [
+        "bench",
+        "--shape",
+        "300",
+        "256",
+        "520",
+        "--rounds",
+        "1",
+        "--peers",
+        "eager",
+        "silu",
+        "--activation",
+    ]
+    assert main([*command, f"{EXAMPLES}/gates.py:clamped_swiglu"]) == 0
+    assert re.search(r"\| ours +\| eager +\| silu ", capsys.readouterr().out)
+    assert main([*command, f"{EXAMPLES}/gates.py:other"]) != 0
+    assert "has no gate other; expected one of clamped_swiglu" in capsys.readouterr().err
+
+
+def test_random_shapes_follow_their_seed():
+    assert random_cases(20, 1) == random_cases(20, 1)
+    assert [case.m for case in random_cases(20, 1)] != [case.m for case in random_cases(20, 2)]
