@@ -21,6 +21,7 @@ execute_process(COMMAND ${CUTLASS_PYTHON} -m _codegen "${generated_dir}" ${archi
 set(sources
     ${generated}
     src/kernels/gate_backward.cu
+    src/kernels/casts.cu
     src/kernels/gate_pass.cu
     src/kernels/sm90/tensor_map.cpp
     src/api.cpp

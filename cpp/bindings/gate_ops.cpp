@@ -1,9 +1,13 @@
-// The private ops that launch an element-wise kernel. Each returns false if that has yet to be loaded.
+// The private ops that launch an element-wise kernel. A gate's returns false if that has yet to be loaded.
 #include <torch/csrc/stable/ops.h>
 
+#include "gate_ops.h"
+
+#include "casts.h"
 #include "gate_pass.h"
 #include "loaded_kernels.h"
-#include "tensors.h"
+#include "matrices.h"
+#include "problems.h"
 
 namespace cutlass_glu::detail {
 namespace {
@@ -39,6 +43,36 @@ bool gate_pass(Tensor gate, Tensor value, Tensor y, int64_t gate_index) {
   return launch_if_loaded([&] { launch(pass, current_stream(gate.get_device_index())); });
 }
 
+// Autocast's casts of float32 tensors, in one launch. Nothing if they are not all fit for that.
+std::vector<Tensor> cast(std::vector<Tensor> sources, bool to_bfloat16) try {
+  if (sources.empty() || sources.size() > Casts::kMost) return {};
+  const int index = sources[0].get_device_index();
+  const Device* device = try_describe(index);
+  if (!device || device->capability < min_capability()) return {};
+  for (const Tensor& source : sources) {
+    const bool is_aligned = reinterpret_cast<uintptr_t>(source.data_ptr()) % 16 == 0;
+    if (source.scalar_type() != ScalarType::Float || !is_like(source, sources[0]) || source.dim() == 0 ||
+        !source.is_contiguous() || !is_aligned) {
+      return {};
+    }
+  }
+  const DeviceGuard guard(index);
+  Casts casts{to_bfloat16 ? DataType::kBFloat16 : DataType::kFloat16, int(sources.size())};
+  std::vector<Tensor> results;
+  for (const Tensor& source : sources) {
+    const int32_t dtype = to_bfloat16 ? aoti_torch_dtype_bfloat16() : aoti_torch_dtype_float16();
+    results.push_back(new_like_rows(source, source.size(source.dim() - 1), dtype));
+    casts.items[results.size() - 1] = {static_cast<const float*>(source.data_ptr()),
+                                       results.back().data_ptr(), source.numel()};
+  }
+  launch(casts, current_stream(index));
+  return results;
+} catch (const Declined&) {
+  return {};
+}
+
+}  // namespace
+
 bool gate_backward(Tensor gate, Tensor value, Tensor dy, OptionalTensor d_gate, OptionalTensor d_value,
                    OptionalTensor y, OptionalTensor db, OptionalTensor dc, int64_t gate_index) {
   const Branch gates = branch_of(gate, gate);
@@ -68,9 +102,8 @@ bool gate_backward(Tensor gate, Tensor value, Tensor dy, OptionalTensor d_gate, 
   return launch_if_loaded([&] { launch(pass, current_stream(gate.get_device_index())); });
 }
 
-}  // namespace
-
 STABLE_TORCH_LIBRARY_FRAGMENT(cutlass_glu, library) {
+  library.def("_cast(Tensor[] sources, bool to_bfloat16) -> Tensor[]");
   library.def("_gate_pass(Tensor gate, Tensor value, Tensor(a!) y, int gate_index) -> bool");
   library.def(
       "_gate_backward(Tensor gate, Tensor value, Tensor dy, Tensor(a!)? d_gate, Tensor(b!)? d_value, "
@@ -78,6 +111,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cutlass_glu, library) {
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cutlass_glu, CUDA, library) {
+  library.impl("_cast", TORCH_BOX(&cast));
   library.impl("_gate_pass", TORCH_BOX(&gate_pass));
   library.impl("_gate_backward", TORCH_BOX(&gate_backward));
 }

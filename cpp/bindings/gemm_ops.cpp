@@ -1,26 +1,16 @@
 // The private ops that launch a GEMM. Each runs a call that needs no preparation, and declines any other:
 // Python then finds out why. `kernel` indexes kernels(), or is -1 for the planner's choice.
-#include <algorithm>
 #include <array>
 #include <string>
 #include <tuple>
-#include <vector>
 
-#include "decision.h"
 #include "loaded_kernels.h"
-#include "plan_cache.h"
-#include "rows.h"
-#include "tensors.h"
+#include "matrices.h"
+#include "problems.h"
 #include "validate.h"
 
 namespace cutlass_glu::detail {
 namespace {
-
-std::optional<DataType> kernel_dtype(const Tensor& x) {
-  const ScalarType dtype = x.scalar_type();
-  if (!x.is_cuda() || (dtype != ScalarType::Half && dtype != ScalarType::BFloat16)) return std::nullopt;
-  return dtype == ScalarType::Half ? DataType::kFloat16 : DataType::kBFloat16;
-}
 
 // The call as ForwardArgs without y; nothing unless the kernels can read every tensor as it is.
 std::optional<ForwardArgs> describe(const Tensor& x, const Tensor& w, const OptionalTensor& v,
@@ -62,39 +52,6 @@ std::optional<ForwardArgs> describe(const Tensor& x, const Tensor& w, const Opti
   return args;
 }
 
-const Device* try_describe(int index) {
-  try {
-    return &describe_device(index);
-  } catch (const Error&) {
-    return nullptr;  // The driver may be too old for this library and yet serve torch, and so the fallback.
-  }
-}
-
-// By the shim's own entry, which is microseconds faster than new_empty's way through the dispatcher.
-OptionalTensor try_allocate(const Tensor& like, const std::vector<int64_t>& shape, int64_t pitch) {
-  std::vector<int64_t> strides(shape.size(), 1);
-  for (size_t dim = shape.size() - 1; dim > 0; --dim) {
-    strides[dim - 1] = strides[dim] * std::max<int64_t>(dim + 1 == shape.size() ? pitch : shape[dim], 1);
-  }
-  const int32_t scalar =
-      like.scalar_type() == ScalarType::Half ? aoti_torch_dtype_float16() : aoti_torch_dtype_bfloat16();
-  AtenTensorHandle made = nullptr;
-  const AOTITorchError error =
-      aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), scalar,
-                               aoti_torch_device_type_cuda(), like.get_device_index(), &made);
-  // The stable ABI loses the error's type and text; Python gets them by trying again.
-  return error ? std::nullopt : OptionalTensor(Tensor(made));
-}
-
-std::optional<Plan> choose_plan(Pass pass, const Extents& extents, int index, int64_t kernel,
-                                bool only_if_faster) {
-  const Device* device = try_describe(index);
-  if (!device) return std::nullopt;
-  const Decision decision = decide(pass, extents, *device, kernel, only_if_faster,
-                                   [&] { return cached_plan(pass, extents, index); });
-  return decision.takes_kernel ? decision.plan : std::nullopt;
-}
-
 // Adds the low-rank term, if there is one. False if the kernels cannot read it as it is.
 bool add_low_rank(Problem& problem, const Tensor& x, const OptionalTensor& low_x, const OptionalTensor& low_w,
                   const OptionalTensor& low_v, Layout layout) {
@@ -108,22 +65,20 @@ bool add_low_rank(Problem& problem, const Tensor& x, const OptionalTensor& low_x
   return true;
 }
 
-// Whether Python can give y to the down projection as it is. As in _engine/padding.py, some are padded first.
 bool suits_down(const Tensor& x, const Extents& extents, const Tensor& down, const OptionalTensor& bias) {
-  constexpr int64_t kMinRowsToPad = 256;
   if (down.dim() != 2 || !is_matrix_like(down, x, down.size(0), extents.n)) return false;
   if (bias && !(is_like(*bias, x) && bias->dim() == 1 && bias->size(0) == down.size(0))) return false;
-  return extents.n % kRowAlignment == 0 || extents.m < kMinRowsToPad;
+  return !is_worth_padding(extents.m, extents.n);
 }
 
-// y, and with kPass == kSave the gate and the value; or nothing. The down projection is only checked.
+// The output, and with kPass == kSave the gate and the value; or nothing.
 template <Pass kPass>
 std::array<OptionalTensor, 3> run_layer(const Tensor& x, const Tensor& w, const OptionalTensor& v,
                                         const OptionalTensor& b, const OptionalTensor& c, int64_t gate,
                                         Layout layout, int64_t kernel, bool only_if_faster,
                                         const OptionalTensor& down, const OptionalTensor& down_bias,
                                         const OptionalTensor& low_x, const OptionalTensor& low_w,
-                                        const OptionalTensor& low_v) {
+                                        const OptionalTensor& low_v) try {
   const auto args = describe(x, w, v, b, c, layout);
   if (!args) return {};
   Problem problem = validate_inputs(*args);
@@ -135,24 +90,25 @@ std::array<OptionalTensor, 3> run_layer(const Tensor& x, const Tensor& w, const 
 
   const DeviceGuard guard(index);
   const int64_t m = args->m, n = args->n;
-  std::vector<int64_t> shape(x.sizes().begin(), x.sizes().end());
-  shape.back() = n;
-  std::array<OptionalTensor, 3> results = {try_allocate(x, shape, n)};
-  if (!results[0]) return {};
-  const Target y{results[0]->data_ptr(), m > 1 ? n : round_up<int64_t>(n, kRowAlignment)};
+  std::array<OptionalTensor, 3> results = {down ? new_matrix(x, m, n, n) : new_like_rows(x, n)};
+  const Target y = target_of_rows(*results[0], m, n);
   problem.pass = kPass;
   problem.output.gate = gate;
   problem.output.y = y.data, problem.output.stride = y.stride;
   if constexpr (kPass == Pass::kSave) {
-    constexpr int64_t kPitch = 32;  // As in _engine/padding.py.
-    const int64_t pitch = n % kRowAlignment == 0 ? n : round_up(n, kPitch);
-    for (int i = 1; i < 3; ++i) {
-      if (!(results[i] = try_allocate(x, {m, n}, pitch))) return {};
-    }
+    const int64_t pitch = padded_width(n);
+    results[1] = new_matrix(x, m, n, pitch), results[2] = new_matrix(x, m, n, pitch);
     problem.traffic = {{}, {{results[1]->data_ptr(), pitch}, {results[2]->data_ptr(), pitch}, y}};
   }
   if (!launch_if_loaded([&] { launch(problem, *plan, current_stream(index)); })) return {};
+  if (down) {
+    const Tensor out = new_like_rows(x, down->size(0));
+    multiply(as_rows(out), *results[0], transposed(*down), down_bias);
+    results[0] = out;
+  }
   return results;
+} catch (const Declined&) {
+  return {};
 }
 
 OptionalTensor dual_gemm(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c,
@@ -170,24 +126,6 @@ std::tuple<OptionalTensor, OptionalTensor, OptionalTensor> saving_dual_gemm(
   const auto [y, gates, values] = run_layer<Pass::kSave>(
       x, w, v, b, c, gate, Layout(layout), kernel, only_if_faster, down, down_bias, low_x, low_w, low_v);
   return {y, gates, values};
-}
-
-std::optional<Operand> operand_of(const OptionalTensor& tensor, const Tensor& model, int64_t m, int64_t n) {
-  if (!tensor || !is_matrix_like(*tensor, model, m, n) || std::max(m, n) > kMaxExtent) return std::nullopt;
-  const auto rows = loadable_rows(tensor->data_ptr(), tensor->sizes(), tensor->strides());
-  if (!rows) return std::nullopt;
-  return Operand{tensor->data_ptr(), round_up<int64_t>(std::max(rows->stride, n), kRowAlignment)};
-}
-
-std::optional<Problem> down_problem(const Tensor& dout, const Tensor& down) {
-  const auto dtype = kernel_dtype(dout);
-  if (!dtype || dout.dim() != 2 || down.dim() != 2) return std::nullopt;
-  const Extents extents{dout.size(0), down.size(1), dout.size(1)};
-  const auto x = operand_of(dout, dout, extents.m, extents.k),
-             w = operand_of(down, dout, extents.k, extents.n);
-  if (!x || !w) return std::nullopt;
-  return Problem{
-      *dtype, extents, {*x, *w, {}}, {nullptr, 0, nullptr, nullptr, 1, 0, int(extents.m), int(extents.n)}};
 }
 
 // Any pass, into matrices that the caller has allocated. See Traffic for their order.

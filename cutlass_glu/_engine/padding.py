@@ -7,7 +7,7 @@ matrices that stay inside a layer get more columns, and its GEMMs run over those
 import torch
 from torch import Tensor
 
-# gemm_ops.cpp has the same three numbers.
+# matrices.h has the same three numbers.
 ALIGNMENT = 8
 _PITCH = 32  # Keeps the kernels' stores on whole memory sectors.
 MIN_ROWS_TO_PAD = 256  # With fewer tokens, copies take longer than they save, so GEMMs skip the padding.

@@ -17,22 +17,22 @@ from .._codegen.tiles import Pass
 from .._gates.definition import DEFINED, find_activation, require_current
 from .._spec import formula
 from .._spec.layer import LAYOUTS, Layer, check
-from .._spec.layouts import halves, side_by_side
+from .._spec.layouts import halves, merge, side_by_side
+from .._torch import without_views
 from . import fallback, padding, routing
 from .backend import overrides
 from .jit.loading import load_missing_kernel, warn_once
 from .jit.toolchain import NoKernelError
-from .library import GATE_INDICES, MISSING, describe_gpu, gate_index, native
+from .library import BUILT_IN_GATES, GATE_INDICES, MISSING, describe_gpu, gate_index, native
 from .padding import ALIGNMENT, MIN_ROWS_TO_PAD, without_padding
 
 Writes = Sequence[Tensor | None]  # The gate and the value, or their gradients; then y.
 
 _LAYOUTS = {layout: index for index, layout in enumerate((None, *LAYOUTS))}
+_NAMES = "_dual_gemm", "_saving_dual_gemm", "_gemm_pass", "_backward", "_gate_pass", "_gate_backward", "_cast"
 _NATIVE: dict[str, Any] = {}
 _registrations = torch.library.Library("cutlass_glu", "IMPL")
-for _name in (
-    () if MISSING else ("_dual_gemm", "_saving_dual_gemm", "_gemm_pass", "_gate_pass", "_gate_backward")
-):
+for _name in () if MISSING else _NAMES:
     _NATIVE[_name] = getattr(torch.ops.cutlass_glu, _name).default
     _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")  # That is dealt with further up.
 
@@ -151,7 +151,7 @@ def new_branches(layer: Layer) -> tuple[Tensor, Tensor]:
     return padding.new_aligned(layer.x, m, n), padding.new_aligned(layer.x, m, n)
 
 
-def _declined_forward(layer: Layer, backend: str, saves: bool) -> tuple[Tensor, ...]:
+def _declined_forward(layer: Layer, backend: str, saves: bool) -> Any:
     check(layer)
     activation, purpose = find_activation(layer.activation), Pass.SAVE if saves else Pass.FORWARD
     prepared = routing.prepare(layer, activation, backend, purpose)
@@ -161,39 +161,68 @@ def _declined_forward(layer: Layer, backend: str, saves: bool) -> tuple[Tensor, 
         y, down = padding.new_padded(x, m, n, zeroed=True), padding.padded(down, zeroed=True)
         rows, y = without_padding(y, n), y.view(*leading, y.shape[1])
     else:
-        y = x.new_empty(*leading, n)
+        y = x.new_empty((*leading, n))
         rows = y if len(leading) == 1 else y.view(m, n)
 
-    branches = new_branches(layer) if saves else ()
+    # Where torch's GEMMs give the branches as they are saved, those need no buffers.
+    branches = new_branches(layer) if saves and (prepared or n % ALIGNMENT or layer.layout) else ()
     writes = (*(branches or (None, None)), rows)
     if prepared is None or not _run_prepared(prepared, activation, backend, purpose, writes):
         if branches:
             fallback.store_branches(layer, *branches)
-        gate, value = branches or formula.branches(layer)
+        gate, value = branches = branches or formula.branches(layer)
         apply_gate(activation, gate, value, rows)
-    return y if down is None else F.linear(y, down, layer.down_bias), *branches
+    out = y if down is None else F.linear(y, down, layer.down_bias)
+    return (out, *branches) if saves else out
 
 
-def forward(layer: Layer, backend: str, saves: bool = False) -> tuple[Tensor, ...]:
-    """The output, and with `saves` the gate and the value. The arguments have not been checked."""
-    x, w, v, b, c, down, down_bias, activation, layout, _, _, low_x, low_w, low_v = layer
+def forward(arguments: Sequence[Any], backend: str, saves: bool = False) -> Any:
+    """The output, or with `saves` that, the gate and the value. It takes a Layer's items, yet unchecked."""
+    x, w, v, b, c, down, down_bias, activation, layout, _, _, low_x, low_w, low_v = arguments
     index = GATE_INDICES.get(activation) if x.is_cuda and backend != "fallback" else None
-    if index is None or layout not in _LAYOUTS:
-        return _declined_forward(layer, backend, saves)
-    if activation in DEFINED:
-        require_current(activation)
-    try:
-        found = _NATIVE["_saving_dual_gemm" if saves else "_dual_gemm"](
-            x, w, v, b, c, index, _LAYOUTS[layout], overrides.kernel, backend == "auto",
-            down, down_bias, low_x, low_w, low_v,
-        )  # fmt: skip
-    except RuntimeError:  # A sparse tensor, for one.
-        check(layer)
-        raise
-    y, *branches = found if saves else (found,)
-    if y is None:
-        return _declined_forward(layer, backend, saves)
-    return y if down is None else F.linear(y, down, down_bias), *branches
+    if index is not None and layout in _LAYOUTS:
+        if activation in DEFINED:
+            require_current(activation)
+        try:
+            found = _NATIVE["_saving_dual_gemm" if saves else "_dual_gemm"](
+                x, w, v, b, c, index, _LAYOUTS[layout], overrides.kernel, backend == "auto",
+                down, down_bias, low_x, low_w, low_v,
+            )  # fmt: skip
+        except RuntimeError:  # A sparse tensor, for one.
+            check(Layer._make(arguments))
+            raise
+        if (found[0] if saves else found) is not None:
+            return found
+    with without_views():  # Autograd forbids writing to an output that is a view.
+        return _declined_forward(Layer._make(arguments), backend, saves)
+
+
+def backward(dout: Tensor, saved: list[Any], needed: int, activation: str, layout: Any, backend: str) -> Any:
+    """The gradients as a Layer, from one call of the library; or None, and then the steps must give them.
+
+    `needed` has a bit for each tensor. `saved` is as the node saves it, and is emptied once that is spent.
+    """
+    x, w, v, _, _, down, low_x, low_w, low_v, *branches = saved
+    index = GATE_INDICES.get(activation) if branches and dout.is_cuda and backend != "fallback" else None
+    if index is None:
+        return None
+    has_run, dx, of_w, rows, dv, db, dc, d_down, d_low_x, d_low_w, d_low_v = _NATIVE["_backward"](
+        dout, *branches, x, w, v, down, low_x, low_w, low_v,
+        needed, index, _LAYOUTS[layout], overrides.kernel, backend == "auto",
+    )  # fmt: skip
+    if not has_run:
+        return None
+    del branches, saved[:]
+    dw = None if of_w is None else torch.mm(of_w, rows)
+    db, dc = (merge(db, dc, layout), None) if layout and db is not None else (db, dc)
+    return Layer(dx, dw, dv, db, dc, d_down, None, None, None, None, None, d_low_x, d_low_w, d_low_v)
+
+
+def cast_together(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Without gradients. Float32 tensors on a GPU take one launch."""
+    is_fit = len(tensors) > 1 and tensors[0].is_cuda and BUILT_IN_GATES and dtype.itemsize == 2
+    results: list[Tensor] = _NATIVE["_cast"](tensors, dtype is torch.bfloat16) if is_fit else []
+    return results or [tensor.to(dtype) for tensor in tensors]
 
 
 class BranchGradients(NamedTuple):
@@ -264,6 +293,8 @@ def weight_gradient(gradient: Tensor, x: Tensor, rows: int, layout: str | None) 
     """Padding in the gradient gives rows at the end of a product, which are dropped."""
     is_column, width = x.shape[1] == 1, gradient.shape[1]
     x = x.contiguous() if is_column else x
+    if layout is None and width != rows and len(x) < MIN_ROWS_TO_PAD:
+        return torch.mm(gradient[:, :rows].T, x)
     if layout is None or (layout != "interleaved" and width == rows):
         product = torch.mm(gradient.T, x)
     else:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch import without_dispatch, without_function_modes
+from .._engine.passes import cast_together
+from .._torch import any_requires_grad, without_dispatch, without_function_modes
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
 _EMPTY = torch.empty(0, 0, dtype=torch.bfloat16, device="cpu")
@@ -39,24 +40,27 @@ def _clear_with_torchs_cache(casts: dict[Any, Any]) -> None:
             torch.set_autocast_enabled("cpu", was_on)
 
 
-def _cast(tensor: Tensor, target: torch.dtype) -> Tensor:
-    if not (tensor.requires_grad and type(tensor) is torch.nn.Parameter and tensor.dtype is torch.float32):
-        return tensor.to(target)
-    casts, key = _region.casts, (id(tensor), target, torch.is_grad_enabled())
-    if known := casts.get(key):
-        return known[1]
-    cast = tensor.to(target)
-    if torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled():
-        casts[key] = tensor, cast
-        if len(casts) == 1:
-            _clear_with_torchs_cache(casts)
-    return cast
-
-
-def cast_all(arguments: Iterable[Any], target: torch.dtype) -> list[Any]:
-    return [
-        _cast(item, target)
-        if isinstance(item, Tensor) and item.dtype in _CASTABLE and item.dtype is not target
-        else item
-        for item in arguments
-    ]
+def cast_all(arguments: Iterable[Any], target: torch.dtype, is_watched: bool = False) -> list[Any]:
+    results, casts, trains, places = [*arguments], _region.casts, torch.is_grad_enabled(), []
+    for place, item in enumerate(results):
+        if isinstance(item, Tensor) and item.dtype is not target and item.dtype in _CASTABLE:
+            if known := casts.get((id(item), target, trains)):
+                results[place] = known[1]
+            else:
+                places.append(place)
+    sources, had_casts = [results[place] for place in places], bool(casts)
+    is_alone = is_watched or (trains and any_requires_grad(*sources))
+    made = [source.to(target) for source in sources] if is_alone else cast_together(sources, target)
+    keeps = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+    for place, source, cast in zip(places, sources, made, strict=True):
+        results[place] = cast
+        if (
+            keeps
+            and type(source) is torch.nn.Parameter
+            and source.requires_grad
+            and source.dtype is torch.float32
+        ):
+            casts[id(source), target, trains] = source, cast
+    if casts and not had_casts:
+        _clear_with_torchs_cache(casts)
+    return results

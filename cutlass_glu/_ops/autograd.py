@@ -3,8 +3,9 @@
 A call that nothing watches goes straight to the engine. Any other goes through the ops, which come back here.
 """
 
-import math
 from collections.abc import Callable
+from functools import cache
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,9 +17,10 @@ from .. import _torch
 from .._engine import passes
 from .._engine.backend import current_backend, overrides
 from .._engine.passes import BranchGradients
-from .._spec.layer import Layer, autocast_target, check_types
-from .._spec.layouts import merge
+from .._spec.layer import TENSORS, Layer, autocast_target, check_types
+from .._spec.layouts import as_rows, merge
 from . import autocast, containers, differentiable, schemas
+from .differentiable import why_plain
 
 _COMMON_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None), str, bool))
 
@@ -26,19 +28,21 @@ _COMMON_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None), str, bool))
 def run(layer: Layer) -> Tensor:
     if (
         is_dynamo_compiling()
-        or not _COMMON_TYPES.issuperset(map(type, layer))
-        or not (isinstance(layer.x, Tensor) and isinstance(layer.w, Tensor))
+        or not (_COMMON_TYPES.issuperset(map(type, layer)) and isinstance(layer.x, Tensor))
+        or layer.w is None
+        or layer.x.is_meta
         or _torch.thread_keys().raw_repr() | _torch.USUAL_KEYS != _torch.USUAL_KEYS
         or _torch.has_function_mode()
         or _torch.is_profiling()
         or _torch.forward_mode_level() >= 0
     ):
         return _through_an_op(layer)
-    if _torch.is_any_autocast_on() and (target := autocast_target(layer.x)):
-        layer = Layer._make(autocast.cast_all(layer, target))
-    if torch.is_grad_enabled() and _torch.any_requires_grad(*layer):
-        return apply(False, *layer)[0]
-    return passes.forward(layer, current_backend())[0]
+    target = autocast_target(layer.x) if _torch.is_any_autocast_on() else None
+    arguments = autocast.cast_all(layer, target) if target else layer
+    if torch.is_grad_enabled() and _torch.any_requires_grad(*arguments):
+        return apply(False, *arguments)[0]
+    out: Tensor = passes.forward(arguments, current_backend())
+    return out
 
 
 def _through_an_op(layer: Layer) -> Tensor:
@@ -76,72 +80,74 @@ _STEPS_AS_OPS = SimpleNamespace(
 )
 
 
+@cache
+def _roles(flags: tuple[bool, ...], recomputes: bool) -> tuple[Layer, int, bool, Any]:
+    """The needed gradients, by name and as bits; whether the branches are saved; what picks the others."""
+    needs = Layer._make(flags[1:])
+    needs_d_branches = sum(flags) > needs.down + needs.down_bias
+    every = recomputes and (needs_d_branches or needs.down)
+    keeps = {
+        "x": needs.w or needs.v,
+        **dict.fromkeys(("w", "v"), needs.x),
+        **dict.fromkeys(("b", "c"), False),
+        "down": needs_d_branches,
+        "low_x": needs.low_w or needs.low_v,
+        **dict.fromkeys(("low_w", "low_v"), needs.low_x),
+    }
+    places = (
+        Layer._fields.index(name) if kept or (every and name != "down") else -1
+        for name, kept in keeps.items()
+    )
+    bits = sum(getattr(needs, name) << bit for bit, name in enumerate(TENSORS)) if needs_d_branches else 0
+    return needs, bits, (needs_d_branches or needs.down) and not recomputes, itemgetter(*places)
+
+
 class Node(torch.autograd.Function):
     """The saved branches are outputs too, which is what lets a second backward follow them to the inputs."""
 
     @staticmethod
     def forward(ctx: Any, is_watched: bool, *arguments: Any) -> tuple[Tensor, ...]:
-        layer, (_, *flags) = Layer._make(arguments), ctx.needs_input_grad
-        needs = Layer._make(flags)
-        needs_d_branches = sum(flags) > needs.down + needs.down_bias
-        needs_branches = needs_d_branches or needs.down
-        saves, backend = needs_branches and not layer.recompute, layer.backend
-        with _torch.without_views():
-            if is_watched:
-                outputs = schemas.saving_forward(*layer) if saves else (schemas.layer(*layer),)
-            else:
-                outputs = passes.forward(layer, backend := backend or current_backend(), saves)
-
-        x, w, v, b, c, down, _, activation, layout, _, _, low_x, low_w, low_v = layer
-        down = down if needs_d_branches else None
-        if needs_branches and not saves:  # Autograd refuses to keep a tensor that was made in inference mode.
-            kept = [t.clone() if t is not None and t.is_inference() else t for t in (x, w, v, b, c)]
-            ctx.save_for_backward(*kept, down, low_x, low_w, low_v)
+        x, w, _, _, _, _, _, activation, layout, recomputes, backend, _, _, _ = arguments
+        needs, bits, saves, pick = _roles(ctx.needs_input_grad, recomputes)
+        if is_watched:
+            with _torch.without_views():
+                outputs = (schemas.saving_forward if saves else schemas.layer)(*arguments)
         else:
-            ctx.save_for_backward(
-                x if needs.w or needs.v else None,
-                *((w, v) if needs.x else (None, None)),
-                *(None, None, down),
-                low_x if needs.low_w or needs.low_v else None,
-                *((low_w, low_v) if needs.low_x else (None, None)),
-                *outputs[1:],
-            )
+            outputs = passes.forward(arguments, backend := backend or current_backend(), saves)
+        kept = pick((*arguments, None))
+        if saves:
+            ctx.save_for_backward(*kept, *outputs[1:])
+        else:  # Autograd refuses to keep a tensor that was made in inference mode.
+            ctx.save_for_backward(*(t.clone() if t is not None and t.is_inference() else t for t in kept))
         ctx.set_materialize_grads(False)
-        n = w.shape[0] // 2 if layout else w.shape[0]
-        ctx.call = needs, needs_branches, (activation, layout, not saves, backend), x.shape[:-1], n
-        return tuple(outputs)
+        ctx.call = needs, bits, activation, layout, backend, x.shape, w.shape
+        return tuple(outputs) if saves else (outputs,)
 
     @staticmethod
-    def backward(ctx: Any, dout: Any, *d_branches: Any) -> tuple[Tensor | None, ...]:
-        if _torch.is_any_autocast_on() and not is_compiling():  # Compiled autograd traces this function.
+    def backward(ctx: Any, dout: Any, d_gate: Any = None, d_value: Any = None) -> tuple[Tensor | None, ...]:
+        is_traced = is_compiling()  # Compiled autograd traces this function.
+        if not is_traced and _torch.is_any_autocast_on():
             with _torch.without_autocast():  # The backward has the forward's dtype, wherever it is called.
-                return Node.backward(ctx, dout, *d_branches)
-        needs, needs_branches, (*_, backend), leading, _ = ctx.call
-        is_second_order = bool(d_branches) and (d_branches[0] is not None or d_branches[1] is not None)
-        if dout is not None and len(leading) != 1:
-            dout = dout.reshape(math.prod(leading), dout.shape[-1])
+                return Node.backward(ctx, dout, d_gate, d_value)
+        (needs, bits, activation, layout, backend, _, _), saved = ctx.call, [*ctx.saved_tensors]
+        is_first_order = d_gate is None and d_value is None and not torch.is_grad_enabled()
         is_watched = (
             backend is None  # The ops find it.
-            or is_compiling()
+            or is_traced
             or type(dout) is not Tensor
             or _torch.thread_keys().raw_repr() | _torch.USUAL_KEYS != _torch.USUAL_KEYS
             or _torch.forward_mode_level() >= 0
             or _torch.is_batched(dout)
         )
-        if not needs_branches or (dout is None and not is_second_order):
-            gradients = Layer()
-        elif is_second_order or torch.is_grad_enabled() or (is_watched and _is_followed(dout)):
-            gradients = differentiable.backward(*_unpack(ctx), needs, dout, d_branches)
-        else:
-            gradients = _fused_backward(ctx, dout, _STEPS_AS_OPS if is_watched else passes)
+        gradients = None
+        if not is_traced:
+            ctx.maybe_clear_saved_tensors()
+        if is_first_order and bits and not is_watched:
+            gradients = passes.backward(dout, saved, bits, activation, layout, backend)
+        if gradients is None:
+            gradients = _backward_in_steps(ctx, dout, saved, (d_gate, d_value), is_first_order, is_watched)
         if needs.down_bias and dout is not None:
-            gradients = gradients._replace(down_bias=dout.sum(0))
-        if len(leading) != 1:
-            dx, d_low_x = gradients.x, gradients.low_x
-            gradients = gradients._replace(
-                x=None if dx is None else dx.view(*leading, dx.shape[1]),
-                low_x=None if d_low_x is None else d_low_x.view(*leading, d_low_x.shape[1]),
-            )
+            gradients = gradients._replace(down_bias=as_rows(dout).sum(0))
         return None, *gradients
 
 
@@ -149,25 +155,38 @@ class Node(torch.autograd.Function):
 apply: Callable[..., tuple[Tensor, ...]] = super(torch.autograd.Function, Node).apply
 
 
-def _is_followed(dout: Tensor) -> bool:
-    """Whether forward mode or vmap follows the backward's own ops."""
-    return not is_compiling() and (_torch.is_batched(dout) or differentiable.why_plain([dout]) is not None)
+def _backward_in_steps(
+    ctx: Any, dout: Any, saved: list[Any], d_branches: tuple[Any, Any], is_first_order: bool, is_watched: bool
+) -> Layer:
+    needs, bits, activation, layout, backend, (*leading, _), (rows, _) = ctx.call
+    if not (bits or needs.down) or (dout is None and d_branches[0] is None and d_branches[1] is None):
+        return Layer()
+    x, w, v, b, c, down, low_x, low_w, low_v, *branches = saved
+    del saved[:]
+    kept = Layer(x, w, v, b, c, down, None, activation, layout, None, backend, low_x, low_w, low_v)
+    dout = dout if dout is None else as_rows(dout)
+    # Forward mode or vmap may follow the backward's own ops.
+    if not is_first_order or (
+        is_watched and not is_compiling() and (_torch.is_batched(dout) or why_plain([dout]))
+    ):
+        gradients = differentiable.backward(kept, branches, needs, dout, d_branches)
+    else:
+        gradients = _fused_backward(
+            dout, branches, kept, needs, rows, _STEPS_AS_OPS if is_watched else passes
+        )
+    if len(leading) == 1:
+        return gradients
+    dx, d_low_x = (
+        None if d is None else d.view(*leading, d.shape[1]) for d in (gradients.x, gradients.low_x)
+    )
+    return gradients._replace(x=dx, low_x=d_low_x)
 
 
-def _unpack(ctx: Any) -> tuple[Layer, list[Tensor]]:
-    x, w, v, b, c, down, low_x, low_w, low_v, *branches = ctx.saved_tensors
-    _, _, (activation, layout, recompute, backend), _, _ = ctx.call
-    return Layer(
-        x, w, v, b, c, down, None, activation, layout, recompute, backend, low_x, low_w, low_v
-    ), branches
-
-
-def _fused_backward(ctx: Any, dout: Tensor, steps: Any) -> Layer:
+def _fused_backward(
+    dout: Tensor, branches: list[Tensor], kept: Layer, needs: Layer, rows: int, steps: Any
+) -> Layer:
     """Peak memory depends on the order here, and on each `del`."""
-    (needs, _, _, _, n), (kept, branches) = ctx.call, _unpack(ctx)
-    if not is_compiling():
-        ctx.maybe_clear_saved_tensors()
-    layout, m = kept.layout, dout.shape[0]
+    layout, n = kept.layout, rows // 2 if kept.layout else rows
     wanted = [
         needs.x or needs.w or needs.b or needs.low_x or needs.low_w,
         not layout and (needs.x or needs.v or needs.c or needs.low_x or needs.low_v),
@@ -178,22 +197,17 @@ def _fused_backward(ctx: Any, dout: Tensor, steps: Any) -> Layer:
     if kept.down is not None and 1 not in dout.stride():
         dout = dout.contiguous()  # As from sum(). Each GEMM would otherwise make its own copy.
     of_w, of_v, y, db, dc = steps.branch_gradients(dout, branches, kept, n, wanted)
-    del branches
+    del branches[:]
     d_down = steps.down_gradient(dout, y, n) if needs.down else None
     del y
-
-    rows, dw, dv, d_low_w, d_low_v = 2 * n if layout else n, None, None, None, None
     d_low_x = steps.input_gradient(of_w, of_v, kept.low_w, kept.low_v, layout) if needs.low_x else None
-    if needs.low_w or needs.low_v:
-        x = kept.low_x if kept.low_x.dim() == 2 else kept.low_x.reshape(m, kept.low_x.shape[-1])
-        d_low_w = steps.weight_gradient(of_w, x, rows, layout) if needs.low_w else None
-        d_low_v = steps.weight_gradient(of_v, x, rows, None) if needs.low_v else None
+    d_low_w = steps.weight_gradient(of_w, as_rows(kept.low_x), rows, layout) if needs.low_w else None
+    d_low_v = steps.weight_gradient(of_v, as_rows(kept.low_x), rows, None) if needs.low_v else None
     dx = steps.input_gradient(of_w, of_v, kept.w, kept.v, layout) if needs.x else None
-    if needs.w or needs.v:
-        x = kept.x if kept.x.dim() == 2 else kept.x.reshape(m, kept.x.shape[-1])
-        dv = steps.weight_gradient(of_v, x, rows, None) if needs.v else None
-        del of_v
-        dw = steps.weight_gradient(of_w, x, rows, layout) if needs.w else None
+    x = as_rows(kept.x) if needs.w or needs.v else None
+    dv = steps.weight_gradient(of_v, x, rows, None) if needs.v else None
+    del of_v
+    dw = steps.weight_gradient(of_w, x, rows, layout) if needs.w else None
     if needs.b and layout:
         db, dc = merge(db, dc, layout), None
     return Layer(dx, dw, dv, db, dc, d_down, low_x=d_low_x, low_w=d_low_w, low_v=d_low_v)

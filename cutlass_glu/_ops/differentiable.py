@@ -56,11 +56,9 @@ def backward(
     d_gate, d_value, y = (
         result.to(gate.dtype) for result in formula.differentiate(activation, gate, value, dy)
     )
-    if d_branches:
-        d_gate, d_value = (
-            own if extra is None else own + extra
-            for own, extra in zip((d_gate, d_value), d_branches, strict=True)
-        )
+    d_gate, d_value = (
+        own if more is None else own + more for own, more in zip((d_gate, d_value), d_branches, strict=True)
+    )
     of_w = merge(d_gate, d_value, kept.layout, dim=1) if kept.layout else d_gate
 
     def through(given: Layer, wanted: Layer) -> Layer:

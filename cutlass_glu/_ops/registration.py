@@ -38,7 +38,7 @@ def _run(op: Any, *arguments: Any) -> Any:
     if saves and layer.backend is None and overrides.backend:
         # A graph has no other place in which to hand the thread's setting to its backward.
         setattr(outputs[1].untyped_storage(), _BACKEND_NOTE, overrides.backend)
-    return outputs if saves else outputs[0]
+    return outputs
 
 
 def _fake(op: Any, *arguments: Any) -> Any:
@@ -79,7 +79,7 @@ def _autograd(op: Any, keys: Any, *arguments: Any) -> Any:
 
 
 def _autocast(op: Any, device_type: str, *arguments: Any) -> Any:
-    arguments = (*autocast.cast_all(arguments, torch.get_autocast_dtype(device_type)),)
+    arguments = (*autocast.cast_all(arguments, torch.get_autocast_dtype(device_type), is_watched=True),)
     with _torch.without_autocast():
         return op(*arguments)
 

@@ -71,6 +71,7 @@ def passes(monkeypatch):
     monkeypatch.setitem(engine._NATIVE, "_gemm_pass", stand_in)
     monkeypatch.setitem(engine._NATIVE, "_dual_gemm", lambda *_: None)
     monkeypatch.setitem(engine._NATIVE, "_saving_dual_gemm", lambda *_: (None, None, None))
+    monkeypatch.setitem(engine._NATIVE, "_backward", lambda *_: (False, *[None] * 10))
     return seen
 
 

@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 from blocks import Block, swiglu, with_twin
+from support import assert_same, each_half, gradients, kernels_launched, mlp, run, with_last_columns_as_term
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cutlass_glu
+from cutlass_glu._bench.reference import merged_mlp, trainable
+from cutlass_glu._engine import passes
 from cutlass_glu._ops import autocast
 
 PACKAGE = str(Path(cutlass_glu.__file__).parent)
@@ -38,7 +41,7 @@ def our_calls(function):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("trains", "most"), [(False, 9), (True, 27)])
+@pytest.mark.parametrize(("trains", "most"), [(False, 10), (True, 16)])
 def test_a_step_makes_few_calls(dual_gemm, trains, most):
     block, _ = with_twin(Block(swiglu).to("cuda", torch.bfloat16))
     x = torch.randn(2, 32, 8, device="cuda", dtype=torch.bfloat16, requires_grad=True)
@@ -103,3 +106,46 @@ def test_a_cast_without_gradients_does_not_serve_a_call_with_them():
         outs = block(x), other(x)
     sum(out.sum() for out in outs).backward()
     assert torch.equal(block.p.weight.grad, other.p.weight.grad)
+
+
+@pytest.mark.gpu
+@each_half
+def test_one_launch_casts_as_torch_does(dtype):
+    shapes = (3,), (5, 7), (2, 0), (1031, 4099), (2, 3, 4)
+    sources = [
+        torch.randn(shape, device="cuda") * 10 ** torch.randint(-9, 9, shape, device="cuda").float()
+        for shape in shapes
+    ]
+    sources[0][:] = torch.tensor([torch.nan, -torch.inf, 65520])
+    assert len(kernels_launched(lambda: passes.cast_together(sources, dtype))) == 1
+    for given in (
+        sources,
+        [*sources, sources[1].T],
+        [*sources, sources[3].flatten()[1:]],
+        [*sources, sources[1].half()],
+    ):
+        expected = [source.to(dtype) for source in given]
+        torch.testing.assert_close(
+            passes.cast_together(given, dtype), expected, rtol=0, atol=0, equal_nan=True
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["auto", "dual_gemm"])
+@pytest.mark.parametrize("layout", [None, "gate_first", "gate_last"])
+@pytest.mark.parametrize(
+    ("n", "rank", "down"), [(136, 0, True), (136, 16, True), (136, 8, False), (131, 0, True)]
+)
+def test_the_librarys_backward_has_the_bits_of_the_steps(monkeypatch, name, layout, n, rank, down):
+    leaves, has_run = trainable(merged_mlp(mlp(70, 64 + rank, n, "cuda", down=down), layout)), []
+    whole = passes.backward
+
+    def function(tensors):
+        return with_last_columns_as_term(tensors, rank, layout) if rank else run(tensors, layout=layout)
+
+    with cutlass_glu.backend(name):
+        monkeypatch.setattr(passes, "backward", lambda *given: has_run.append(whole(*given)) or has_run[-1])
+        found = gradients(leaves, function)
+        monkeypatch.setattr(passes, "backward", lambda *_: None)
+        assert_same(found, gradients(leaves, function))
+    assert bool(has_run[0]) == (n % 8 == 0 or (name, layout) == ("auto", None))

@@ -1,0 +1,55 @@
+// From tensors to a problem and its plan, for the ops of both passes.
+#pragma once
+
+#include <algorithm>
+
+#include "decision.h"
+#include "plan_cache.h"
+#include "rows.h"
+#include "tensors.h"
+
+namespace cutlass_glu::detail {
+
+inline std::optional<DataType> kernel_dtype(const Tensor& x) {
+  const ScalarType dtype = x.scalar_type();
+  if (!x.is_cuda() || (dtype != ScalarType::Half && dtype != ScalarType::BFloat16)) return std::nullopt;
+  return dtype == ScalarType::Half ? DataType::kFloat16 : DataType::kBFloat16;
+}
+
+inline const Device* try_describe(int index) {
+  try {
+    return &describe_device(index);
+  } catch (const Error&) {
+    return nullptr;  // The driver may be too old for this library and yet serve torch, and so the fallback.
+  }
+}
+
+inline std::optional<Plan> choose_plan(Pass pass, const Extents& extents, int index, int64_t kernel,
+                                       bool only_if_faster) {
+  const Device* device = try_describe(index);
+  if (!device) return std::nullopt;
+  const Decision decision = decide(pass, extents, *device, kernel, only_if_faster,
+                                   [&] { return cached_plan(pass, extents, index); });
+  return decision.takes_kernel ? decision.plan : std::nullopt;
+}
+
+inline std::optional<Operand> operand_of(const OptionalTensor& tensor, const Tensor& model, int64_t m,
+                                         int64_t n) {
+  if (!tensor || !is_matrix_like(*tensor, model, m, n) || std::max(m, n) > kMaxExtent) return std::nullopt;
+  const auto rows = loadable_rows(tensor->data_ptr(), tensor->sizes(), tensor->strides());
+  if (!rows) return std::nullopt;
+  return Operand{tensor->data_ptr(), round_up<int64_t>(std::max(rows->stride, n), kRowAlignment)};
+}
+
+inline std::optional<Problem> down_problem(const Tensor& dout, const Tensor& down) {
+  const auto dtype = kernel_dtype(dout);
+  if (!dtype || dout.dim() != 2 || down.dim() != 2) return std::nullopt;
+  const Extents extents{dout.size(0), down.size(1), dout.size(1)};
+  const auto x = operand_of(dout, dout, extents.m, extents.k),
+             w = operand_of(down, dout, extents.k, extents.n);
+  if (!x || !w) return std::nullopt;
+  return Problem{
+      *dtype, extents, {*x, *w, {}}, {nullptr, 0, nullptr, nullptr, 1, 0, int(extents.m), int(extents.n)}};
+}
+
+}  // namespace cutlass_glu::detail
