@@ -220,9 +220,9 @@ def backward(dout: Tensor, saved: list[Any], needed: int, activation: str, layou
 
 def cast_together(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Without gradients. Float32 tensors on a GPU take one launch."""
-    is_fit = len(tensors) > 1 and tensors[0].is_cuda and BUILT_IN_GATES and dtype.itemsize == 2
+    is_fit = tensors and tensors[0].is_cuda and BUILT_IN_GATES and dtype.itemsize == 2
     results: list[Tensor] = _NATIVE["_cast"](tensors, dtype is torch.bfloat16) if is_fit else []
-    return results or [tensor.to(dtype) for tensor in tensors]
+    return results or [tensor.detach().to(dtype) for tensor in tensors]
 
 
 class BranchGradients(NamedTuple):

@@ -49,7 +49,7 @@ def read_forward(reader: BlockReader, block: Held, x: Input) -> Any:
     """The block's own forward, whether or not it has been patched."""
     after = Patched if issubclass(reader.type_of(block), Patched) else None
     method = reader.attribute(Super(after, block), "forward")
-    keyword = reader.call_guard.equal("keyword")
+    keyword = block is reader.block and reader.call_guard.equal("keyword")
     return reader.call(method, (), {keyword: x}) if keyword else reader.call(method, (x,), {})
 
 

@@ -52,7 +52,8 @@ def _blocks(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def _linears(block: nn.Module) -> list[nn.Module]:
-    children = () if lora.is_lora(type(block)) else getattr(block, CHILDREN).values()
+    children = [] if lora.is_lora(type(block)) else [*getattr(block, CHILDREN).values()]
+    children += [item for child in children if type(child) is nn.ModuleList for item in child]
     return [child for child in children if child is not None and looks_linear(child)]
 
 
@@ -117,11 +118,13 @@ def _is_wrapped(block: nn.Module) -> bool:
 
 
 def _patch_block(block: nn.Module, is_gathered: bool, kept: set[Reading]) -> str | None:
-    """Why it is not fused: None if it is, and an empty text if it does not even look gated."""
+    """Why it is not fused: None if it is, and an empty text if it has no gate of its own."""
     reading = _rehearse(block, is_gathered, kept)
     may_fuse = reading and (reading.plan or reading.awaits_autocast)
     if not (reading and may_fuse) or _is_wrapped(block):
         _restore(block)
+        if reading and reading.wraps_a_block:
+            return ""
         if may_fuse:
             return "its forward has been replaced or wrapped"
         looks_gated = reading and (reading.has_gate or _is_shaped_like_a_glu(block))
@@ -132,7 +135,7 @@ def _patch_block(block: nn.Module, is_gathered: bool, kept: set[Reading]) -> str
         object.__setattr__(block, "__class__", patched_class(type(block)))
         return _patch_block(block, is_gathered, kept)  # A guard is for one class.
     vars(block)[MEMORY] = Memory() if is_gathered else Memory(reading)
-    return reading.reason or why_watched()
+    return "" if reading.wraps_a_block else reading.reason or why_watched()
 
 
 def patch(model: nn.Module) -> Report:
@@ -145,8 +148,9 @@ def patch(model: nn.Module) -> Report:
     kept: set[Reading] = set()
     with _lock, without_function_modes():
         gathered = _gathered_by_fsdp(model)
-        for name, block in blocks:
-            reason = _patch_block(block, id(block) in gathered, kept)
+        # Children first, since a module around a patched block may be fused with it.
+        reasons = [_patch_block(block, id(block) in gathered, kept) for _, block in reversed(blocks)]
+        for (name, _), reason in zip(blocks, reversed(reasons), strict=True):
             if reason is None:
                 report.patched.append(name)
             elif reason:

@@ -45,6 +45,7 @@ class Reading:
     has_gate: bool = False  # Whether it was seen to multiply two projections.
     fits_x: bool = True
     awaits_autocast: bool = False  # Under which there may be a plan.
+    wraps_a_block: bool = False  # Whether the GLU is a patched child's.
     assumes_gathering: bool = False  # That FSDP will gather the weights. Such a reading is only for a report.
 
 
@@ -81,7 +82,7 @@ class BlockReader(TensorReader):
         self.effects: list[Step] = []  # The steps that may not be left out, even if their result is.
         self.unread: list[Held] = []  # Children that have been called, and may have changed anything.
         self.down: Linear | None = None
-        self.fits_x, self.awaits_autocast = True, False
+        self.fits_x, self.awaits_autocast, self.wraps_a_block = True, False, False
 
     def refuse(self, reason: str) -> None:
         self.objection = self.objection or reason
@@ -212,6 +213,10 @@ class BlockReader(TensorReader):
         kind = self.type_of(module)
         if isinstance(given, Input) and looks_linear(module.value):
             return self.project(module, given)
+        is_patched = self.is_written_in(self.member(kind, "forward"), f"{__package__}.fusion")
+        if isinstance(given, Input) and is_patched and not self.is_hooked(module):
+            self.wraps_a_block = True
+            return self.script(self, module, given)
         is_transparent = kind in (nn.Dropout, nn.Identity) and not self.unread and self._is_quiet(module)
         if is_transparent and not self.truth(
             self.attribute(module, "inplace") if kind is nn.Dropout else False
@@ -265,7 +270,7 @@ class BlockReader(TensorReader):
         return ", ".join((w, v, b, c, *down))
 
     def run(self, script: Script) -> Reading:
-        plan = None
+        plan, self.script = None, script
         try:
             out = script(self, self.block, self.read_input())
             plan = None if self.objection else self._plan(out)
@@ -284,5 +289,6 @@ class BlockReader(TensorReader):
             self.has_gate,
             self.fits_x,
             self.awaits_autocast,
+            self.wraps_a_block,
             self.is_gathered,
         )

@@ -5,23 +5,27 @@ torch's own cache is closed to Python, so we keep another, and empty it when tor
 
 import threading
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._engine.passes import cast_together
-from .._torch import any_requires_grad, without_dispatch, without_function_modes
+from .._spec.layer import TENSORS, Layer
+from .._torch import without_dispatch, without_function_modes
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
-_EMPTY = torch.empty(0, 0, dtype=torch.bfloat16, device="cpu")
+_PLACES = [Layer._fields.index(name) for name in TENSORS]
+_MATRIX = torch.empty(0, 0, dtype=torch.bfloat16, device="cpu")
+_BIAS = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 class _Region(threading.local):
     def __init__(self) -> None:
         # Each weight beside its cast, so that its id stays its own.
         self.casts: dict[tuple[int, torch.dtype, bool], tuple[Tensor, Tensor]] = {}
+        self.watch: weakref.ref[Tensor] | None = None
 
 
 _region = _Region()
@@ -30,37 +34,44 @@ _region = _Region()
 def _clear_with_torchs_cache(casts: dict[Any, Any]) -> None:
     """Has torch cache the cast of a marker. That cast's graph is all that keeps the marker alive."""
     was_on = torch.is_autocast_enabled("cpu")
-    with without_dispatch(), without_function_modes(), torch.set_grad_enabled(True):
-        marker = torch.empty(0, dtype=torch.float32, device="cpu", requires_grad=True)
-        weakref.finalize(marker, casts.clear)
+    with without_dispatch(), without_function_modes(), torch.enable_grad():
+        marker = torch.empty_like(_BIAS, requires_grad=True)
+        _region.watch = weakref.ref(marker, lambda _: casts.clear())
         torch.set_autocast_enabled("cpu", True)
         try:
-            torch.addmm(marker, _EMPTY, _EMPTY)  # This saves no tensor, which a checkpoint would count.
+            torch.addmm(marker, _MATRIX, _MATRIX)  # This saves no tensor, which a checkpoint would count.
         finally:
             torch.set_autocast_enabled("cpu", was_on)
 
 
-def cast_all(arguments: Iterable[Any], target: torch.dtype, is_watched: bool = False) -> list[Any]:
-    results, casts, trains, places = [*arguments], _region.casts, torch.is_grad_enabled(), []
-    for place, item in enumerate(results):
-        if isinstance(item, Tensor) and item.dtype is not target and item.dtype in _CASTABLE:
-            if known := casts.get((id(item), target, trains)):
-                results[place] = known[1]
-            else:
-                places.append(place)
-    sources, had_casts = [results[place] for place in places], bool(casts)
-    is_alone = is_watched or (trains and any_requires_grad(*sources))
-    made = [source.to(target) for source in sources] if is_alone else cast_together(sources, target)
-    keeps = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
-    for place, source, cast in zip(places, sources, made, strict=True):
-        results[place] = cast
-        if (
-            keeps
-            and type(source) is torch.nn.Parameter
-            and source.requires_grad
-            and source.dtype is torch.float32
-        ):
-            casts[id(source), target, trains] = source, cast
+def cast_all(layer: Layer, target: torch.dtype, is_watched: bool, follows_weights: bool = True) -> list[Any]:
+    """Without `follows_weights`, autograd does not connect a Parameter to its cast: the caller must."""
+    results, casts, trains = [*layer], _region.casts, torch.is_grad_enabled()
+    together, made = [], []
+    for place in _PLACES:
+        if (item := results[place]) is None or item.dtype is target or item.dtype not in _CASTABLE:
+            continue
+        is_weight = type(item) is Parameter
+        is_followed = trains and item.requires_grad and (follows_weights or not is_weight)
+        if is_weight and (known := casts.get((id(item), target, is_followed))):
+            results[place] = known[1]
+        elif is_followed or is_watched:
+            made.append((place, is_followed, item.to(target)))
+        else:
+            together.append(place)
+    for place, cast in zip(
+        together, cast_together([results[place] for place in together], target), strict=True
+    ):
+        made.append((place, False, cast))
+
+    had_casts, keeps = (
+        bool(casts),
+        torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled(),
+    )
+    for place, is_followed, cast in made:
+        item, results[place] = results[place], cast
+        if keeps and type(item) is Parameter and item.requires_grad and item.dtype is torch.float32:
+            casts[id(item), target, is_followed] = item, cast
     if casts and not had_casts:
         _clear_with_torchs_cache(casts)
     return results

@@ -37,12 +37,27 @@ def run(layer: Layer) -> Tensor:
         or _torch.forward_mode_level() >= 0
     ):
         return _through_an_op(layer)
-    target = autocast_target(layer.x) if _torch.is_any_autocast_on() else None
-    arguments = autocast.cast_all(layer, target) if target else layer
-    if torch.is_grad_enabled() and _torch.any_requires_grad(*arguments):
-        return apply(False, *arguments)[0]
-    out: Tensor = passes.forward(arguments, current_backend())
+    trains = torch.is_grad_enabled() and _torch.any_requires_grad(*layer)
+    if _torch.is_any_autocast_on() and (target := autocast_target(layer.x)):
+        return _under_autocast(layer, target, trains)
+    out: Tensor = apply(False, None, *layer)[0] if trains else passes.forward(layer, current_backend())
     return out
+
+
+def _under_autocast(layer: Layer, target: torch.dtype, trains: bool) -> Tensor:
+    """The node takes weights as they are, beside their casts, which spares autograd a node for each cast."""
+    try:
+        casts = autocast.cast_all(layer, target, is_watched=False, follows_weights=False)
+    except AttributeError:
+        check_types(layer)
+        raise
+    if not trains:
+        out: Tensor = passes.forward(casts, current_backend())
+        return out
+    inputs = (
+        item if type(item) is torch.nn.Parameter else cast for item, cast in zip(layer, casts, strict=True)
+    )
+    return apply(False, casts, *inputs)[0]
 
 
 def _through_an_op(layer: Layer) -> Tensor:
@@ -83,7 +98,7 @@ _STEPS_AS_OPS = SimpleNamespace(
 @cache
 def _roles(flags: tuple[bool, ...], recomputes: bool) -> tuple[Layer, int, bool, Any]:
     """The needed gradients, by name and as bits; whether the branches are saved; what picks the others."""
-    needs = Layer._make(flags[1:])
+    needs = Layer._make(flags[2:])
     needs_d_branches = sum(flags) > needs.down + needs.down_bias
     every = recomputes and (needs_d_branches or needs.down)
     keeps = {
@@ -106,7 +121,10 @@ class Node(torch.autograd.Function):
     """The saved branches are outputs too, which is what lets a second backward follow them to the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, is_watched: bool, *arguments: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, is_watched: bool, casts: list[Any] | None, *inputs: Any) -> tuple[Tensor, ...]:
+        arguments = casts or inputs
+        if casts:  # Only weights differ from their casts. A second backward must find its way to them.
+            ctx.weights = [None if item is cast else item for item, cast in zip(inputs, casts, strict=True)]
         x, w, _, _, _, _, _, activation, layout, recomputes, backend, _, _, _ = arguments
         needs, bits, saves, pick = _roles(ctx.needs_input_grad, recomputes)
         if is_watched:
@@ -148,7 +166,7 @@ class Node(torch.autograd.Function):
             gradients = _backward_in_steps(ctx, dout, saved, (d_gate, d_value), is_first_order, is_watched)
         if needs.down_bias and dout is not None:
             gradients = gradients._replace(down_bias=as_rows(dout).sum(0))
-        return None, *gradients
+        return None, None, *gradients
 
 
 # Function.apply adds microseconds of Python for torch.func, under which this node never runs.
@@ -169,6 +187,7 @@ def _backward_in_steps(
     if not is_first_order or (
         is_watched and not is_compiling() and (_torch.is_batched(dout) or why_plain([dout]))
     ):
+        kept = differentiable.connected(kept, ctx.weights) if hasattr(ctx, "weights") else kept
         gradients = differentiable.backward(kept, branches, needs, dout, d_branches)
     else:
         gradients = _fused_backward(

@@ -45,6 +45,14 @@ def why_plain(arguments: Iterable[Any]) -> str | None:
     )
 
 
+def connected(casts: Layer, weights: Sequence[Tensor | None]) -> Layer:
+    """The same values, through which gradients now reach the weights that they are casts of."""
+    return Layer._make(
+        cast if cast is None or weight is None else cast + (weight - weight.detach()).to(cast.dtype)
+        for cast, weight in zip(casts, weights, strict=True)
+    )
+
+
 def backward(
     kept: Layer, branches: Sequence[Tensor], needs: Layer, dout: Tensor | None, d_branches: Sequence[Any]
 ) -> Layer:

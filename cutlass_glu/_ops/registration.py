@@ -65,9 +65,9 @@ def _autograd(op: Any, keys: Any, *arguments: Any) -> Any:
         with _torch.below_autograd():
             return op.redispatch(keys & _torch.BELOW_AUTOGRAD, *arguments)
     if op is schemas.saving_forward:  # As in a graph that make_fx has traced below the other two.
-        return (*autograd.apply(True, *layer._replace(recompute=False)), None, None)[:3]
+        return (*autograd.apply(True, None, *layer._replace(recompute=False)), None, None)[:3]
     if (reason := differentiable.why_plain(layer)) is None:
-        return autograd.apply(not is_direct, *layer)[0]
+        return autograd.apply(not is_direct, None, *layer)[0]
 
     check(layer)
     activation = find_activation(layer.activation)
@@ -79,9 +79,14 @@ def _autograd(op: Any, keys: Any, *arguments: Any) -> Any:
 
 
 def _autocast(op: Any, device_type: str, *arguments: Any) -> Any:
-    arguments = (*autocast.cast_all(arguments, torch.get_autocast_dtype(device_type), is_watched=True),)
+    casts = autocast.cast_all(
+        as_layer(op, *arguments), torch.get_autocast_dtype(device_type), is_watched=True
+    )
+    layer = Layer._make(casts)
     with _torch.without_autocast():
-        return op(*arguments)
+        if op is schemas.forward:
+            return op(layer.x, layer.w, layer.v, layer.b, layer.c, layer.activation, layer.layout)
+        return op(*layer)
 
 
 def _forward_jagged(_class: Any, _op: Any, _types: Any, arguments: tuple[Any, ...], _keywords: Any) -> Tensor:

@@ -118,6 +118,21 @@ def test_a_model_on_the_meta_device():
         assert len(patch(causal("phi3")[0]).patched) == 2
 
 
+def test_a_module_around_a_block_gives_it_the_down_projection():
+    model, call = FAMILIES["diffusers-geglu"]()
+    expected, (inner, _, down) = call(model), model[0].net
+    assert patch(model).patched == ["0.net.0", "1.net.0"]
+    for has_hook in (False, True):
+        seen = []
+        if has_hook:
+            inner.register_forward_hook(lambda *_, seen=seen: seen.append(True))
+        with recorded_layers() as calls:
+            torch.testing.assert_close(call(model), expected)
+        assert (calls[0].down is down.weight, len(calls), bool(seen)) == (not has_hook, 2, has_hook)
+    unpatch(model)
+    assert type(model[0]) is type(FAMILIES["diffusers-geglu"]()[0][0])
+
+
 LOOK_ALIKES = {
     "falcon_h1": {"mlp_multipliers": [0.5, 2.0], "mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8},
     "gemma3n_text": {

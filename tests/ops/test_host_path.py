@@ -10,8 +10,18 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from blocks import Block, swiglu, with_twin
-from support import assert_same, each_half, gradients, kernels_launched, mlp, run, with_last_columns_as_term
+from support import (
+    assert_same,
+    distance,
+    each_half,
+    gradients,
+    kernels_launched,
+    mlp,
+    run,
+    with_last_columns_as_term,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cutlass_glu
@@ -73,6 +83,19 @@ def test_a_weight_is_cast_as_often_as_in_eager(device, trains, caches):
     assert counts[0] == counts[1] == (6 if caches else 18)
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_so_it_is_when_nothing_watches(device, trains, monkeypatch):
+    block, x = with_twin(Block(swiglu).to(device))[0], torch.randn(5, 8, device=device).bfloat16()
+    counts, cast = [], autocast.cast_together
+    monkeypatch.setattr(
+        autocast, "cast_together", lambda given, dtype: counts.append(len(given)) or cast(given, dtype)
+    )
+    for _ in range(2):
+        with torch.set_grad_enabled(trains), torch.autocast(device, torch.bfloat16):
+            block(block(x))
+    assert counts == [6, 0, 6, 0]
+
+
 @pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode, Casts])
 def test_a_weight_that_changes_between_regions_is_seen(device, mode):
     (block, twin), x = with_twin(Block(swiglu).to(device)), torch.randn(5, 8, device=device)
@@ -95,6 +118,24 @@ def test_a_cast_lives_only_in_its_region_and_its_thread():
         assert [cast() for cast in casts] == [None] * 6
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_second_backward_reaches_the_weights_behind_their_casts(device, recompute):
+    ours, x = (
+        cutlass_glu.GatedMLP(8, 16, True, recompute=recompute).to(device),
+        torch.randn(40, 8, device=device),
+    )
+
+    def penalty_gradients(function):
+        with torch.autocast(device, torch.bfloat16):
+            out = function(leaf := x.clone().requires_grad_())
+        (dx,) = torch.autograd.grad(out.float().square().sum(), leaf, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), [*ours.parameters()])
+
+    expected = penalty_gradients(lambda x: ours.down_proj(F.silu(ours.gate_proj(x)) * ours.up_proj(x)))
+    for found, wanted in zip(penalty_gradients(ours), expected, strict=True):
+        assert (found.dtype, distance(found, wanted.double()) < 0.04) == (torch.float32, True)
 
 
 def test_a_cast_without_gradients_does_not_serve_a_call_with_them():
