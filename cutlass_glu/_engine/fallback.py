@@ -63,7 +63,8 @@ def gate_backward(
             if target is not None:
                 target.copy_(result)
         return
-    (d_gate, d_value, y), gate, value, dy = writes, widened(gate), widened(value), widened(dy)
+    d_gate, d_value, y = writes
+    gate, value, dy = (gate.float(), value.float(), dy.float()) if gate.itemsize < 4 else (gate, value, dy)
     activated = _FORWARDS[activation.name](gate)
     if d_gate is not None:
         d_gate.copy_(_BACKWARDS[activation.name](dy * value, gate, activated))

@@ -71,7 +71,7 @@ def _try_gemm(
 
 
 def _try_gate(name: str, activation: Activation, gate: Tensor, *others: Tensor | None) -> bool:
-    if not gate.is_cuda or (index := gate_index(activation)) is None:
+    if (index := gate_index(activation)) is None:
         return False
     gpu = describe_gpu(gate.get_device())
     has_kernel = not isinstance(gpu, str) and gpu.capability >= native.MIN_CAPABILITY
@@ -126,7 +126,7 @@ def run_down(
 
 
 def apply_gate(activation: Activation, gate: Tensor, value: Tensor, y: Tensor) -> None:
-    if not _try_gate("_gate_pass", activation, gate, value, y):
+    if not (gate.is_cuda and _try_gate("_gate_pass", activation, gate, value, y)):
         fallback.apply_gate(activation, gate, value, y)
 
 
@@ -134,7 +134,7 @@ def gate_backward(
     activation: Activation, gate: Tensor, value: Tensor, dy: Tensor, writes: Writes, sums: Writes
 ) -> None:
     """Fills those of `writes`, and of the first two's column sums, that are given. y may be dy."""
-    if not _try_gate("_gate_backward", activation, gate, value, dy, *writes, *sums):
+    if not (gate.is_cuda and _try_gate("_gate_backward", activation, gate, value, dy, *writes, *sums)):
         fallback.gate_backward(activation, gate, value, dy, writes)
         _add_up(writes, sums)
 
@@ -164,10 +164,11 @@ def _declined_forward(layer: Layer, backend: str, saves: bool) -> Any:
         y = x.new_empty((*leading, n))
         rows = y if len(leading) == 1 else y.view(m, n)
 
-    # Where torch's GEMMs give the branches as they are saved, those need no buffers.
-    branches = new_branches(layer) if saves and (prepared or n % ALIGNMENT or layer.layout) else ()
-    writes = (*(branches or (None, None)), rows)
-    if prepared is None or not _run_prepared(prepared, activation, backend, purpose, writes):
+    branches = new_branches(layer) if saves and x.is_cuda else ()  # Elsewhere their strides do not matter.
+    if not (
+        prepared
+        and _run_prepared(prepared, activation, backend, purpose, (*(branches or (None, None)), rows))
+    ):
         if branches:
             fallback.store_branches(layer, *branches)
         gate, value = branches = branches or formula.branches(layer)
@@ -267,7 +268,9 @@ def branch_gradients(
         if n % ALIGNMENT and dout.shape[0] >= MIN_ROWS_TO_PAD:
             wide, product = padding.padded(down, zeroed=False), y
             down = without_padding(wide, n)
-        is_done = bool(branches) and run_down(activation, backend, dout, down, branches, writes)
+        is_done = (
+            bool(branches) and dout.is_cuda and run_down(activation, backend, dout, down, branches, writes)
+        )
         if not is_done:
             dy = torch.mm(dout, wide, out=product)
             dy = dy if wide is down else dy[:, :n]

@@ -120,7 +120,9 @@ def call(
     layer = Layer(x, w, v, b, c, down, down_bias, activation or plan.activation, plan.layout, recompute)
     if plan.adapters[0] or plan.adapters[-1]:
         projections = [_child(block, path) for path in plan.projections]
-        term = lora.low_rank_term(projections, plan.adapters, x, autocast_dtype(w.dtype, autocast_target(x)))
+        term = lora.low_rank_term(
+            projections, plan.adapters, plan.joins_adapters, x, autocast_dtype(w.dtype, autocast_target(x))
+        )
         layer = layer._replace(
             low_x=term[0], low_w=term[1 + plan.gate], low_v=None if plan.layout else term[2 - plan.gate]
         )

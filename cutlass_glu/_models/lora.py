@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from .._engine.padding import ALIGNMENT
 from .._reading.values import Held, MissingError
@@ -32,7 +33,7 @@ def _check_adapter(reader: TorchReader, layer: Held, name: str, is_gathered: boo
         second = linears.examine(reader, part("lora_B"), is_gathered)
     except NotPlainError as error:
         raise NotPlainError(f"has an adapter whose lora_B {error}") from None
-    if second.variables[1] != "None":
+    if second.has_bias():
         raise NotPlainError("has an adapter whose lora_B has a bias")
     return second
 
@@ -68,42 +69,74 @@ def examine(reader: TorchReader, layer: Held, autocast: torch.dtype | None, is_g
             raise NeedsAutocastError(
                 f"has {own} adapters, which could overflow in {narrow}; merge or cast them, or use autocast"
             )
-    return base._replace(adapters=names)
+    joinable = frozenset(_joinable_dtype(reader, layer, name, is_gathered) for name in names)
+    return base._replace(adapters=names, joinable=joinable)
+
+
+def _joinable_dtype(reader: TorchReader, layer: Held, name: str, is_gathered: bool) -> torch.dtype | None:
+    """The dtype of lora_A, if x reaches it without dropout and its call is only a GEMM."""
+    first, dropout = (
+        reader.operate("getitem", reader.attribute(layer, part), name) for part in ("lora_A", "lora_dropout")
+    )
+    try:
+        linear = linears.examine(reader, first, is_gathered)
+    except NotPlainError:
+        return None
+    is_identity = reader.type_of(dropout) is nn.Identity and reader.has_stock_forward(dropout)
+    return (
+        next(iter(linear.dtypes))
+        if is_identity and not reader.is_hooked(dropout) and not linear.has_bias()
+        else None
+    )
 
 
 def low_rank_term(
-    projections: Sequence[Any], adapters: Sequence[Sequence[str] | None], x: Tensor, dtype: torch.dtype
+    projections: Sequence[Any],
+    adapters: Sequence[Sequence[str] | None],
+    joins: bool,
+    x: Tensor,
+    dtype: torch.dtype,
 ) -> list[Tensor]:
-    """The second x, then a second weight for each projection.
+    """The second x, then a second weight for each projection. With `joins`, one GEMM serves every lora_A.
 
     The adapters' ranks lie side by side, and each weight is zero beside its own.
     """
-    reduced, factors = [], []
-    inputs = {x.dtype: x}  # Adapters are usually float32, and can share one cast.
-    for index, (layer, names) in enumerate(zip(projections, adapters, strict=True)):
-        for name in names or ():
-            first, second, scaling = layer.lora_A[name], layer.lora_B[name].weight, layer.scaling[name]
-            if (own := first.weight.dtype) not in inputs:
-                inputs[own] = layer._cast_input_dtype(x, own)
-            # In PEFT's order, so that dropout draws the same masks.
-            reduced.append(first(layer.lora_dropout[name](inputs[own])))
-            # On the weight, which is small. Scaling lora_A's result could overflow where PEFT does not.
-            factors.append((index, (second * scaling).to(dtype)))
-
-    ranks = [factor.shape[1] for _, factor in factors]
-    if gap := -sum(ranks) % ALIGNMENT:
-        reduced.append(reduced[0].new_zeros(*x.shape[:-1], gap))
-        factors.append((-1, factors[0][1]))
-        ranks.append(gap)
-    term = [(torch.cat(reduced, dim=-1) if len(reduced) > 1 else reduced[0]).to(dtype)]
-    if len(projections) == 1 == len(factors):
-        return [*term, factors[0][1]]
-    # A cat has the cheapest backward: views, where a pad's makes a copy.
-    zeros = {rank: factors[0][1].new_zeros(len(factors[0][1]), rank) for rank in set(ranks)}
-    for index in range(len(projections)):
-        parts = [
-            factor if owner == index else zeros[rank]
-            for (owner, factor), rank in zip(factors, ranks, strict=True)
+    active = [
+        (index, layer, name) for index, layer in enumerate(projections) for name in adapters[index] or ()
+    ]
+    firsts = [layer.lora_A[name] for _, layer, name in active]
+    scalings = [layer.scaling[name] for _, layer, name in active]
+    factors = [layer.lora_B[name].weight for _, layer, name in active]
+    if joins:
+        joined = torch.cat([first.weight for first in firsts])
+        # In float16, scaling lora_A's result could overflow where PEFT does not.
+        if dtype is not torch.float16 and all(scaling == scalings[0] for scaling in scalings):
+            joined, scalings = joined * scalings[0], [1] * len(active)
+        reduced = [F.linear(active[0][1]._cast_input_dtype(x, joined.dtype), joined)]
+    else:  # In PEFT's order, so that dropout draws the same masks. Adapters of one dtype share a cast of x.
+        inputs = {
+            own: active[0][1]._cast_input_dtype(x, own) for own in {first.weight.dtype for first in firsts}
+        }
+        reduced = [
+            first(layer.lora_dropout[name](inputs[first.weight.dtype]))
+            for first, (_, layer, name) in zip(firsts, active, strict=True)
         ]
-        term.append(torch.cat(parts, dim=1))
+    factors = [(one if by == 1 else one * by).to(dtype) for one, by in zip(factors, scalings, strict=True)]
+
+    owners, ranks = [index for index, _, _ in active], [factor.shape[1] for factor in factors]
+    if gap := -sum(ranks) % ALIGNMENT:
+        reduced, owners, ranks = (
+            [*reduced, reduced[0].new_zeros(*x.shape[:-1], gap)],
+            [*owners, -1],
+            [*ranks, gap],
+        )
+    term = [(torch.cat(reduced, dim=-1) if len(reduced) > 1 else reduced[0]).to(dtype)]
+    if len(projections) == 1 == len(ranks):
+        return term + factors
+    # A cat has the cheapest backward: views, where a pad's makes a copy.
+    zeros = {rank: factors[0].new_zeros(factors[0].shape[0], rank) for rank in set(ranks)}
+    for index in range(len(projections)):
+        term.append(
+            torch.cat([factors[i] if owners[i] == index else zeros[r] for i, r in enumerate(ranks)], dim=1)
+        )
     return term

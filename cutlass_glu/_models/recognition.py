@@ -26,6 +26,7 @@ class Plan(NamedTuple):
 
     projections: tuple[Path, ...]  # In the order of their calls.
     adapters: tuple[tuple[str, ...] | None, ...]  # For each of those, as in `Linear`.
+    joins_adapters: bool  # Whether one GEMM can serve every lora_A.
     is_column_parallel: bool
     activation: str
     layout: str | None
@@ -257,8 +258,11 @@ class BlockReader(TensorReader):
         if splits and first.style and first.style.gives_shards(len(result.surroundings.leading()) + 1):
             self.refuse(tensor_parallel.MISPAIRED)
         paths, adapters = zip(*((one.path, one.linear.adapters) for one in self.projections), strict=True)
+        joinable = first.linear.joinable | last.linear.joinable
+        # Under autocast torch keeps the cast of each lora_A, and would not keep that of their join.
+        joins = len(joinable) == 1 and None not in joinable and not self.autocast
         return Plan(
-            paths, adapters, first.style is not None, *result.form, result.steps, self.down is not None
+            paths, adapters, joins, first.style is not None, *result.form, result.steps, self.down is not None
         )
 
     def _weights(self, plan: Plan) -> str:

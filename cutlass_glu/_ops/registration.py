@@ -35,6 +35,8 @@ def _bind(
 def _run(op: Any, *arguments: Any) -> Any:
     layer, saves = as_layer(op, *arguments), op is schemas.saving_forward
     outputs = passes.forward(layer, layer.backend or current_backend(), saves)
+    if saves and not layer.x.is_cuda:  # An op's results must have the strides of its fake ones.
+        outputs = outputs[0], *map(Tensor.copy_, passes.new_branches(layer), outputs[1:])
     if saves and layer.backend is None and overrides.backend:
         # A graph has no other place in which to hand the thread's setting to its backward.
         setattr(outputs[1].untyped_storage(), _BACKEND_NOTE, overrides.backend)

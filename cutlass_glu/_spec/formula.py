@@ -52,7 +52,7 @@ def replay(program: Program, gate: Tensor, value: Tensor) -> Tensor:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype.itemsize < 4 else tensor
+    return tensor.float() if tensor.itemsize < 4 else tensor
 
 
 def branches(layer: Layer) -> tuple[Tensor, Tensor]:

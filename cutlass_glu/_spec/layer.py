@@ -1,6 +1,7 @@
 """The one record of a call, and the check that names the first of its arguments that is unfit."""
 
 import sys
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter, type(None), FakeTensor, FunctionalTensor)
 TENSORS = ("x", "w", "v", "b", "c", "down", "down_bias", "low_x", "low_w", "low_v")
+_tensors_of = attrgetter(*TENSORS)
 
 
 class Layer(NamedTuple):
@@ -108,16 +110,16 @@ def _check_shapes(layer: Layer) -> None:
         raise ValueError(f"layout is {layout!r}; without v, w is a merged weight and needs one of {_LISTED}")
     if v is None and layer.c is not None:
         raise ValueError("c is given with a merged weight; expected None, with both biases in b")
-    if x.dim() < 1:
+    if x.ndim < 1:
         raise ValueError("x has shape []; expected [..., K]")
-    if w.dim() != 2 or w.shape[1] != x.shape[-1]:
+    if len(shape := w.shape) != 2 or shape[1] != x.shape[-1]:
         expected = f"[{'2N' if v is None else 'N'}, {x.shape[-1]}] for x of {list(x.shape)}"
         raise ValueError(f"w has shape {list(w.shape)}; expected {expected}")
-    if v is None and w.shape[0] % 2 != 0:
+    if v is None and shape[0] % 2 != 0:
         raise ValueError(f"w has {w.shape[0]} rows; expected an even number in a merged weight")
     for name, tensor, rank in (("v", v, 2), ("b", layer.b, 1), ("c", layer.c, 1)):
-        if tensor is not None and tensor.shape != w.shape[:rank]:
-            raise _mismatch(name, tensor, list(w.shape[:rank]), "w")
+        if tensor is not None and tensor.shape != shape[:rank]:
+            raise _mismatch(name, tensor, list(shape[:rank]), "w")
     if (down := layer.down) is not None and (down.dim() != 2 or down.shape[1] != layer.n()):
         raise _mismatch("down", down, f"[out_features, {layer.n()}]", "w")
     if layer.down_bias is not None and layer.down_bias.shape != down.shape[:1]:
@@ -126,14 +128,15 @@ def _check_shapes(layer: Layer) -> None:
 
 def check(layer: Layer, autocast: torch.dtype | None = None) -> None:
     """All but the activation's name. With `autocast`, dtypes are judged as they will be after the cast."""
-    check_types(layer)
-    usual = layer.x.dtype if layer.x.dtype in DTYPES else None, layer.x.device, torch.strided, False
-    for name, tensor in zip(Layer._fields, layer, strict=True):
-        if (
-            isinstance(tensor, Tensor)
-            and (tensor.dtype, tensor.device, tensor.layout, tensor.is_nested) != usual
+    if not (isinstance(x := layer.x, Tensor) and isinstance(layer.w, Tensor)):
+        check_types(layer)
+    usual = x.dtype if x.dtype in DTYPES else None, x.device, torch.strided, False
+    for name, item in zip(TENSORS, _tensors_of(layer), strict=True):
+        if item is not None and not (
+            isinstance(item, Tensor) and (item.dtype, item.device, item.layout, item.is_nested) == usual
         ):
-            _check_kind(name, tensor, layer.x, autocast)
+            check_types(layer)
+            _check_kind(name, item, x, autocast)
     _check_shapes(layer)
     if layer.low_x is not None:
         _check_shapes(term := layer.low_rank())

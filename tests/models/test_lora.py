@@ -118,6 +118,16 @@ def test_variants_run_unfused_with_a_reason(settings, reason):
     assert [reason in text for text in patch(model).skipped.values()] == [True, True]
 
 
+@pytest.mark.parametrize("part", ["lora_A", "lora_dropout"])
+def test_a_hook_inside_an_adapter_runs(part):
+    model = adapted(causal("llama")[0])
+    patch(model)
+    getattr(model.base_model.model.model.layers[0].mlp.up_proj, part).default.register_forward_hook(
+        lambda _, __, out: 2 * out
+    )
+    assert_as_unpatched(model, 2, with_term=True)
+
+
 def test_a_replaced_forward_is_not_bypassed(monkeypatch):
     kind, model = peft.tuners.lora.Linear, adapted(causal("llama")[0])
     patch(model)
