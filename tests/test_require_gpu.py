@@ -12,7 +12,7 @@ import pytest
 def test_without_a_gpu(options, status, monkeypatch, pytestconfig):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, "tests/test_every_kernel.py"],
+        [sys.executable, "-m", "pytest", *options, "tests/engine/test_every_kernel.py"],
         cwd=pytestconfig.rootpath,
         capture_output=True,
         text=True,

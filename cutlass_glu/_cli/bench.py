@@ -35,19 +35,10 @@ def _positive(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--suite", nargs="+", choices=(*SUITES, "host"), default=[], help="default: all, unless more is given"
-    )
+    add("--suite", nargs="+", choices=(*SUITES, "host"), default=[], help="default: all, if nothing is asked")
     add("--tokens", type=_positive, default=64, help="for the host suite")
-    add(
-        "--shape",
-        nargs=3,
-        type=_positive,
-        action="append",
-        default=[],
-        metavar=("M", "K", "N"),
-        help="may repeat",
-    )
+    sizes = ("M", "K", "N")
+    add("--shape", nargs=3, type=_positive, action="append", default=[], metavar=sizes, help="may repeat")
     add("--model", nargs="+", choices=WORKLOADS, default=[], help="whole models, patched against unpatched")
     add("--random", type=_positive, default=0, metavar="COUNT", help="random shapes, as in real models")
     add("--seed", type=int, default=0, help="for --random")
@@ -56,11 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--training", action="store_true", help="time a training step of the whole MLP on every shape")
     add("--dtype", choices=_DTYPES, default="bfloat16")
     add("--peers", nargs="*", choices=PEERS, help="default: all that are installed")
-    add(
-        "--planner",
-        action="store_true",
-        help="compare the planner's choice with our other kernels, not with peers",
-    )
+    add("--planner", action="store_true", help="compare the planner's choice with our other kernels")
     add("--rounds", type=_positive, default=ROUNDS)
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--plot", type=Path, metavar="FILE", help="also draw them, as .png, .svg or .pdf")
@@ -77,14 +64,15 @@ def _activation(text: str) -> str:
 
 
 def _cases(arguments: argparse.Namespace, device: str) -> list[Case]:
+    if not (arguments.suite or arguments.shape or arguments.random or arguments.model):
+        if device != "cuda":
+            raise RuntimeError("there is no GPU, and the suites are too large for a CPU; give --shape M K N")
+        arguments.suite = [*SUITES, *["host"] * (not arguments.planner)]
     cases = [case for case in CASES if case.suite in arguments.suite]
     cases += [Case("shape", "command line", *shape) for shape in arguments.shape]
     cases += random_cases(arguments.random, arguments.seed)
     if arguments.model and device != "cuda":
         raise RuntimeError("there is no GPU, and the models are too large for a CPU")
-    is_default = not (cases or arguments.model or arguments.suite)
-    if is_default and device != "cuda":
-        raise RuntimeError("there is no GPU, and the suites are too large for a CPU; give --shape M K N")
     activation = arguments.activation and _activation(arguments.activation)
     return [
         replace(
@@ -93,7 +81,7 @@ def _cases(arguments: argparse.Namespace, device: str) -> list[Case]:
             bias=arguments.bias or case.bias,
             training=arguments.training or case.training,
         )
-        for case in (CASES if is_default else cases)
+        for case in cases
     ]
 
 
@@ -160,9 +148,7 @@ def run(arguments: argparse.Namespace) -> int:
         ]
         record["training"] = [*map(asdict, steps)]
         print(f"\n{training.summary(steps)}")
-    if "host" in arguments.suite or not (
-        arguments.suite or arguments.shape or arguments.random or arguments.model
-    ):
+    if "host" in arguments.suite:
         record["host"] = host.measure_host(arguments.tokens, dtype, device, arguments.rounds)
         print(f"\n{host.summary(record['host'])}")
     if arguments.model:

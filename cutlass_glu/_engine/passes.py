@@ -58,12 +58,7 @@ def _try_gemm(
     weighs: bool,
 ) -> bool:
     """With `weighs`, the library declines where it expects the fallback to be faster."""
-    index = GATE_INDICES.get(activation.name)
-    if (
-        backend == "fallback"
-        or not layer.x.is_cuda
-        or (index is None and (index := gate_index(activation)) is None)
-    ):
+    if backend == "fallback" or not layer.x.is_cuda or (index := gate_index(activation)) is None:
         return False
     operands = layer.x, layer.w, layer.v, layer.b, layer.c, layer.low_x, layer.low_w, layer.low_v
     options = int(purpose), index, _LAYOUTS[layer.layout], overrides.kernel, weighs

@@ -1,6 +1,7 @@
 """Turns PEFT's LoRA adapters into the op's low-rank term. peft itself is never imported."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -29,6 +30,9 @@ def _check_adapter(reader: TorchReader, layer: Held, name: str, is_gathered: boo
     if reader.truth(reader.is_in(name, reader.attribute(layer, "lora_variant"))):
         variant = reader.type_of(part("lora_variant")).__name__
         raise NotPlainError(f"has a LoRA variant that is not fused ({variant})")
+    scaling = f"{reader.attribute(layer, 'scaling').variable}[{name!r}]"  # Its value may change freely.
+    if not issubclass(reader.guard.same(f"type({scaling})"), Real):
+        raise NotPlainError("has an adapter whose scaling is no number")
     try:
         second = linears.examine(reader, part("lora_B"), is_gathered)
     except NotPlainError as error:
@@ -110,7 +114,7 @@ def low_rank_term(
     if joins:
         joined = torch.cat([first.weight for first in firsts])
         # In float16, scaling lora_A's result could overflow where PEFT does not.
-        if dtype is not torch.float16 and all(scaling == scalings[0] for scaling in scalings):
+        if torch.float16 not in (dtype, joined.dtype) and all(scaling == scalings[0] for scaling in scalings):
             joined, scalings = joined * scalings[0], [1] * len(active)
         reduced = [F.linear(active[0][1]._cast_input_dtype(x, joined.dtype), joined)]
     else:  # In PEFT's order, so that dropout draws the same masks. Adapters of one dtype share a cast of x.

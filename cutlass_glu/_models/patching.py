@@ -113,25 +113,23 @@ def _restore(block: nn.Module) -> None:
         vars(block)[MEMORY] = Memory(NEVER_FUSED)
 
 
-def _is_wrapped(block: nn.Module) -> bool:
-    return "forward" in vars(block) or (isinstance(block, Patched) and not has_our_forward(type(block)))
+def _why_untouchable(block: nn.Module) -> str | None:
+    if "forward" in vars(block) or (isinstance(block, Patched) and not has_our_forward(type(block))):
+        return "its forward has been replaced or wrapped"
+    is_in_the_way = not isinstance(block, Patched) and is_parametrized(block)
+    return "it has parametrizations, which could not then be removed" if is_in_the_way else None
 
 
 def _patch_block(block: nn.Module, is_gathered: bool, kept: set[Reading]) -> str | None:
     """Why it is not fused: None if it is, and an empty text if it has no gate of its own."""
     reading = _rehearse(block, is_gathered, kept)
-    may_fuse = reading and (reading.plan or reading.awaits_autocast)
-    if not (reading and may_fuse) or _is_wrapped(block):
+    if reading is None or not (reading.plan or reading.awaits_autocast):
         _restore(block)
-        if reading and reading.wraps_a_block:
-            return ""
-        if may_fuse:
-            return "its forward has been replaced or wrapped"
-        looks_gated = reading and (reading.has_gate or _is_shaped_like_a_glu(block))
-        return reading.reason if reading and looks_gated else ""
+        return reading.reason if reading and (reading.has_gate or _is_shaped_like_a_glu(block)) else ""
+    if obstacle := _why_untouchable(block):
+        _restore(block)
+        return "" if reading.wraps_a_block else obstacle
     if not isinstance(block, Patched):
-        if is_parametrized(block):
-            return "it has parametrizations, which could not then be removed"
         object.__setattr__(block, "__class__", patched_class(type(block)))
         return _patch_block(block, is_gathered, kept)  # A guard is for one class.
     vars(block)[MEMORY] = Memory() if is_gathered else Memory(reading)

@@ -216,8 +216,9 @@ class BlockReader(TensorReader):
             return self.project(module, given)
         is_patched = self.is_written_in(self.member(kind, "forward"), f"{__package__}.fusion")
         if isinstance(given, Input) and is_patched and not self.is_hooked(module):
-            self.wraps_a_block = True
-            return self.script(self, module, given)
+            self.wraps_a_block, has_gate = True, self.has_gate
+            y, self.has_gate = self.script(self, module, given), has_gate  # That gate is the child's own.
+            return y
         is_transparent = kind in (nn.Dropout, nn.Identity) and not self.unread and self._is_quiet(module)
         if is_transparent and not self.truth(
             self.attribute(module, "inplace") if kind is nn.Dropout else False

@@ -5,6 +5,7 @@ torch's own cache is closed to Python, so we keep another, and empty it when tor
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,18 +26,19 @@ class _Region(threading.local):
     def __init__(self) -> None:
         # Each weight beside its cast, so that its id stays its own.
         self.casts: dict[tuple[int, torch.dtype, bool], tuple[Tensor, Tensor]] = {}
-        self.watch: weakref.ref[Tensor] | None = None
+        self.marker: Callable[[], Tensor | None] = lambda: None  # Alive for as long as those are valid.
 
 
 _region = _Region()
 
 
-def _clear_with_torchs_cache(casts: dict[Any, Any]) -> None:
+def _begin_region() -> None:
     """Has torch cache the cast of a marker. That cast's graph is all that keeps the marker alive."""
-    was_on = torch.is_autocast_enabled("cpu")
+    was_on, casts = torch.is_autocast_enabled("cpu"), _region.casts
+    casts.clear()
     with without_dispatch(), without_function_modes(), torch.enable_grad():
         marker = torch.empty_like(_BIAS, requires_grad=True)
-        _region.watch = weakref.ref(marker, lambda _: casts.clear())
+        _region.marker = weakref.ref(marker, lambda _: casts.clear())
         torch.set_autocast_enabled("cpu", True)
         try:
             torch.addmm(marker, _MATRIX, _MATRIX)  # This saves no tensor, which a checkpoint would count.
@@ -44,34 +46,31 @@ def _clear_with_torchs_cache(casts: dict[Any, Any]) -> None:
             torch.set_autocast_enabled("cpu", was_on)
 
 
-def cast_all(layer: Layer, target: torch.dtype, is_watched: bool, follows_weights: bool = True) -> list[Any]:
-    """Without `follows_weights`, autograd does not connect a Parameter to its cast: the caller must."""
+def cast_all(layer: Layer, target: torch.dtype, is_watched: bool) -> list[Any]:
+    """Unless the call `is_watched`, autograd does not connect a Parameter to its cast: the caller must."""
     results, casts, trains = [*layer], _region.casts, torch.is_grad_enabled()
-    together, made = [], []
+    caches = torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+    together, keys = [], dict[int, Any]()
     for place in _PLACES:
         if (item := results[place]) is None or item.dtype is target or item.dtype not in _CASTABLE:
             continue
         is_weight = type(item) is Parameter
-        is_followed = trains and item.requires_grad and (follows_weights or not is_weight)
-        if is_weight and (known := casts.get((id(item), target, is_followed))):
-            results[place] = known[1]
-        elif is_followed or is_watched:
-            made.append((place, is_followed, item.to(target)))
+        is_followed = trains and item.requires_grad and (is_watched or not is_weight)
+        if caches and is_weight and item.requires_grad and item.dtype is torch.float32:
+            if not keys and _region.marker() is None:
+                _begin_region()
+            if known := casts.get(key := (id(item), target, is_followed)):
+                results[place] = known[1]
+                continue
+            keys[place] = key
+        if is_followed or is_watched:
+            results[place] = item.to(target)
         else:
             together.append(place)
-    for place, cast in zip(
-        together, cast_together([results[place] for place in together], target), strict=True
-    ):
-        made.append((place, False, cast))
-
-    had_casts, keeps = (
-        bool(casts),
-        torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled(),
-    )
-    for place, is_followed, cast in made:
-        item, results[place] = results[place], cast
-        if keeps and type(item) is Parameter and item.requires_grad and item.dtype is torch.float32:
-            casts[id(item), target, is_followed] = item, cast
-    if casts and not had_casts:
-        _clear_with_torchs_cache(casts)
+    for place, cast in zip(together, cast_together([layer[i] for i in together], target), strict=True):
+        results[place] = cast
+    for place, key in keys.items():
+        casts[key] = layer[place], results[place]
+    if keys and _region.marker() is None:  # Another thread has left its region, and torch has one cache.
+        casts.clear()
     return results

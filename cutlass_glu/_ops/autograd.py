@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn import Parameter
 
 from .. import _torch
 from .._engine import passes
 from .._engine.backend import current_backend, overrides
-from .._engine.passes import BranchGradients
-from .._spec.layer import TENSORS, Layer, autocast_target, check_types
+from .._spec.layer import TENSORS, Layer, autocast_target, check, check_types
 from .._spec.layouts import as_rows, merge
 from . import autocast, containers, differentiable, schemas
 from .differentiable import why_plain
 
-_COMMON_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None), str, bool))
+_COMMON_TYPES = frozenset((Tensor, Parameter, type(None), str, bool))
 
 
 def run(layer: Layer) -> Tensor:
@@ -40,24 +40,18 @@ def run(layer: Layer) -> Tensor:
     trains = torch.is_grad_enabled() and _torch.any_requires_grad(*layer)
     if _torch.is_any_autocast_on() and (target := autocast_target(layer.x)):
         return _under_autocast(layer, target, trains)
-    out: Tensor = apply(False, None, *layer)[0] if trains else passes.forward(layer, current_backend())
-    return out
+    return apply(False, None, *layer)[0] if trains else passes.forward(layer, current_backend())
 
 
 def _under_autocast(layer: Layer, target: torch.dtype, trains: bool) -> Tensor:
     """The node takes weights as they are, beside their casts, which spares autograd a node for each cast."""
     try:
-        casts = autocast.cast_all(layer, target, is_watched=False, follows_weights=False)
-    except AttributeError:
-        check_types(layer)
+        casts = autocast.cast_all(layer, target, is_watched=False)
+    except (AttributeError, RuntimeError):
+        check(layer, target)
         raise
-    if not trains:
-        out: Tensor = passes.forward(casts, current_backend())
-        return out
-    inputs = (
-        item if type(item) is torch.nn.Parameter else cast for item, cast in zip(layer, casts, strict=True)
-    )
-    return apply(False, casts, *inputs)[0]
+    inputs = (item if type(item) is Parameter else cast for item, cast in zip(layer, casts, strict=True))
+    return apply(False, casts, *inputs)[0] if trains else passes.forward(casts, current_backend())
 
 
 def _through_an_op(layer: Layer) -> Tensor:
@@ -67,24 +61,16 @@ def _through_an_op(layer: Layer) -> Tensor:
     # torch.jit.trace checks its trace by making another, with gradients off.
     recomputes = bool(layer.recompute) and (torch.is_grad_enabled() or torch.jit.is_tracing())  # type: ignore[attr-defined]
     if layer.down is None and layer.low_x is None and not recomputes:
-        out: Tensor = schemas.forward(
-            layer.x, layer.w, layer.v, layer.b, layer.c, layer.activation, layer.layout
-        )
-    else:  # This op takes the thread's backend along, since its backward may run on another thread.
-        out = schemas.layer(*layer._replace(recompute=recomputes, backend=overrides.backend))
-    return out
+        return schemas.forward(layer.x, layer.w, layer.v, layer.b, layer.c, layer.activation, layer.layout)
+    # This op takes the thread's backend along, since its backward may run on another thread.
+    return schemas.layer(*layer._replace(recompute=recomputes, backend=overrides.backend))
 
 
-def _branch_gradients_op(
-    dout: Tensor, branches: Any, kept: Layer, n: int, wanted: list[bool]
-) -> BranchGradients:
+def _branch_gradients_op(dout: Tensor, branches: Any, kept: Layer, n: int, wanted: list[bool]) -> list[Any]:
     source = branches or [getattr(kept, name) for name in schemas.RECOMPUTED_FROM]
-    outputs = schemas.branch_gradients(
-        dout, source, kept.down, n, kept.activation, kept.layout, kept.backend, wanted
-    )
-    return BranchGradients._make(
-        output if wants else None for output, wants in zip(outputs, wanted, strict=True)
-    )
+    options = kept.activation, kept.layout, kept.backend
+    outputs = schemas.branch_gradients(dout, source, kept.down, n, *options, wanted)
+    return [output if wants else None for output, wants in zip(outputs, wanted, strict=True)]
 
 
 _STEPS_AS_OPS = SimpleNamespace(
@@ -100,19 +86,12 @@ def _roles(flags: tuple[bool, ...], recomputes: bool) -> tuple[Layer, int, bool,
     """The needed gradients, by name and as bits; whether the branches are saved; what picks the others."""
     needs = Layer._make(flags[2:])
     needs_d_branches = sum(flags) > needs.down + needs.down_bias
-    every = recomputes and (needs_d_branches or needs.down)
-    keeps = {
-        "x": needs.w or needs.v,
-        **dict.fromkeys(("w", "v"), needs.x),
-        **dict.fromkeys(("b", "c"), False),
-        "down": needs_d_branches,
-        "low_x": needs.low_w or needs.low_v,
-        **dict.fromkeys(("low_w", "low_v"), needs.low_x),
-    }
-    places = (
-        Layer._fields.index(name) if kept or (every and name != "down") else -1
-        for name, kept in keeps.items()
-    )
+    keeps = dict.fromkeys(schemas.RECOMPUTED_FROM, recomputes and (needs_d_branches or needs.down))
+    if not recomputes:
+        keeps |= {"x": needs.w or needs.v, "w": needs.x, "v": needs.x}
+        keeps |= {"low_x": needs.low_w or needs.low_v, "low_w": needs.low_x, "low_v": needs.low_x}
+    keeps["down"] = needs_d_branches
+    places = (Layer._fields.index(name) if keeps[name] else -1 for name in TENSORS if name != "down_bias")
     bits = sum(getattr(needs, name) << bit for bit, name in enumerate(TENSORS)) if needs_d_branches else 0
     return needs, bits, (needs_d_branches or needs.down) and not recomputes, itemgetter(*places)
 

@@ -1,6 +1,6 @@
 """The ops' kernels: autocast, then autograd, then the engine; and their results on fake tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -81,14 +81,10 @@ def _autograd(op: Any, keys: Any, *arguments: Any) -> Any:
 
 
 def _autocast(op: Any, device_type: str, *arguments: Any) -> Any:
-    casts = autocast.cast_all(
-        as_layer(op, *arguments), torch.get_autocast_dtype(device_type), is_watched=True
-    )
-    layer = Layer._make(casts)
+    layer, target = as_layer(op, *arguments), torch.get_autocast_dtype(device_type)
+    casts = dict(zip(map(id, layer), autocast.cast_all(layer, target, is_watched=True), strict=True))
     with _torch.without_autocast():
-        if op is schemas.forward:
-            return op(layer.x, layer.w, layer.v, layer.b, layer.c, layer.activation, layer.layout)
-        return op(*layer)
+        return op(*(casts[id(item)] for item in arguments))
 
 
 def _forward_jagged(_class: Any, _op: Any, _types: Any, arguments: tuple[Any, ...], _keywords: Any) -> Tensor:
@@ -102,16 +98,8 @@ def _as_outputs(gradients: passes.BranchGradients, like: Tensor) -> tuple[Tensor
     return tuple(like.new_empty(0) if gradient is None else gradient for gradient in gradients)
 
 
-def _branch_gradients(
-    dout: Tensor,
-    source: Any,
-    down: Any,
-    n: int,
-    activation: str,
-    layout: Any,
-    backend: Any,
-    wanted: Sequence[bool],
-) -> tuple[Tensor, ...]:
+def _branch_gradients(dout: Tensor, source: Any, down: Any, n: int, *options: Any) -> tuple[Tensor, ...]:
+    activation, layout, backend, wanted = options
     backend = backend or getattr(source[0].untyped_storage(), _BACKEND_NOTE, None) or current_backend()
     inputs = {} if len(source) == 2 else dict(zip(schemas.RECOMPUTED_FROM, source, strict=True))
     kept = Layer(**inputs, down=down, activation=activation, layout=layout, backend=backend)
@@ -123,16 +111,8 @@ def _branch_gradients(
     return _as_outputs(gradients, dout)
 
 
-def _fake_branch_gradients(
-    dout: Tensor,
-    source: Any,
-    down: Any,
-    n: int,
-    activation: str,
-    layout: Any,
-    backend: Any,
-    wanted: Sequence[bool],
-) -> tuple[Tensor, ...]:
+def _fake_branch_gradients(dout: Tensor, source: Any, down: Any, n: int, *options: Any) -> tuple[Tensor, ...]:
+    _, layout, _, wanted = options
     return _as_outputs(passes.new_gradients(dout, n, layout, wanted), dout)
 
 
@@ -142,9 +122,7 @@ def _as_traced(step: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _refuse_gradients(*_: Any) -> None:
-    raise RuntimeError(
-        "a traced backward of cutlass_glu cannot be differentiated; trace with create_graph=True"
-    )
+    raise RuntimeError("cutlass_glu's traced backward cannot be differentiated; trace with create_graph=True")
 
 
 for _op in (schemas.forward, schemas.layer, schemas.saving_forward):
@@ -158,10 +136,7 @@ torch.library.register_torch_dispatch(schemas.forward, _torch.JaggedTensor, _for
 _STEPS: dict[Any, tuple[Any, Any]] = {
     schemas.branch_gradients: (_branch_gradients, _fake_branch_gradients),
     schemas.down_gradient: (passes.down_gradient, lambda dout, y, n: y.new_empty(dout.shape[1], n)),
-    schemas.input_gradient: (
-        passes.input_gradient,
-        lambda of_w, _, w, *__: w.new_empty(of_w.shape[0], w.shape[1]),
-    ),
+    schemas.input_gradient: (passes.input_gradient, lambda d, _, w, *__: w.new_empty(d.shape[0], w.shape[1])),
     schemas.weight_gradient: (passes.weight_gradient, lambda _, x, rows, __: x.new_empty(rows, x.shape[1])),
 }
 for _op, (_step, _fake_step) in _STEPS.items():

@@ -128,6 +128,24 @@ def test_a_hook_inside_an_adapter_runs(part):
     assert_as_unpatched(model, 2, with_term=True)
 
 
+def test_a_scaling_that_is_a_tensor_runs_unfused():
+    model = adapted(causal("llama")[0])
+    patch(model)
+    for block in model.base_model.model.model.layers:
+        block.mlp.up_proj.scaling["default"] = torch.ones((), requires_grad=True)
+    assert_as_unpatched(model, 0, with_term=False)
+
+
+@torch.no_grad()
+def test_float16_adapters_on_bfloat16_stay_finite():
+    block = adapted(causal("llama")[0].bfloat16(), lora_alpha=512).base_model.model.model.layers[0].mlp
+    for linear in (block.gate_proj, block.up_proj):
+        linear.lora_A.half(), linear.lora_B.half().default.weight.mul_(1e-3)
+    expected = block(x := 3000 * torch.randn(3, 64).bfloat16())
+    assert patch(block).patched == [""]
+    assert distance(block(x), expected.double()) < 0.02
+
+
 def test_a_replaced_forward_is_not_bypassed(monkeypatch):
     kind, model = peft.tuners.lora.Linear, adapted(causal("llama")[0])
     patch(model)

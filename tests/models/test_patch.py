@@ -133,6 +133,13 @@ def test_a_module_around_a_block_gives_it_the_down_projection():
     assert type(model[0]) is type(FAMILIES["diffusers-geglu"]()[0][0])
 
 
+def test_a_module_with_a_gate_of_its_own_beside_a_block_is_in_the_report():
+    outer = Block(lambda m, x: swiglu(m, x) + m.shared(x))
+    outer.shared = Block(swiglu)
+    report = patch(outer)
+    assert (report.patched, [*report.skipped]) == (["shared"], [""])
+
+
 LOOK_ALIKES = {
     "falcon_h1": {"mlp_multipliers": [0.5, 2.0], "mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8},
     "gemma3n_text": {

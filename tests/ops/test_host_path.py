@@ -62,6 +62,10 @@ def test_a_step_makes_few_calls(dual_gemm, trains, most):
     assert len({*files}) <= 6  # With the generated guards as one.
 
 
+def frozen(model):
+    return nullcontext(model.requires_grad_(False))
+
+
 class Casts(TorchDispatchMode):
     count = 0
 
@@ -104,6 +108,48 @@ def test_a_weight_that_changes_between_regions_is_seen(device, mode):
             torch.testing.assert_close(block(x), twin(x), rtol=0.05, atol=0.02)
         for model in (block, twin):
             model.p.weight.data.mul_(-2)  # No version counts this.
+
+
+@pytest.mark.parametrize(
+    "bypass",
+    [lambda _: torch.autocast("cpu", cache_enabled=False), lambda _: torch.inference_mode(), frozen],
+    ids=["no cache", "inference", "frozen"],
+)
+def test_the_cache_is_bypassed_where_torchs_is(bypass):
+    outs, x = [], torch.randn(5, 8)
+    for model in with_twin(Block(swiglu)):
+        with torch.no_grad(), torch.autocast("cpu"):
+            model(x)
+            model.p.weight.mul_(-2)
+            with bypass(model):
+                outs.append(model(x))
+    torch.testing.assert_close(*outs, rtol=0.05, atol=0.02)
+
+
+def test_another_thread_may_empty_torchs_cache_at_any_time(monkeypatch):
+    (block, twin), x, cast = with_twin(Block(swiglu)), torch.randn(5, 8), autocast.cast_together
+    with monkeypatch.context() as scope, torch.no_grad(), torch.autocast("cpu"):
+        block.p.requires_grad_(False)
+        block(x)
+        block.p.requires_grad_(True)
+        scope.setattr(autocast, "cast_together", lambda *given: torch.clear_autocast_cache() or cast(*given))
+        block(x)
+    assert not autocast._region.casts
+    for model in (block, twin):
+        model.p.weight.data.mul_(-2)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(block(x), twin(x), rtol=0.05, atol=0.02)
+
+
+def test_bad_input_under_autocast_names_its_cause(device):
+    x, w, v, *_ = mlp(5, 8, 16, device, torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        with pytest.raises(TypeError, match=r"w is torch\.sparse_coo"):
+            cutlass_glu.glu(x, w.to_sparse(), v)
+        with pytest.raises(ValueError, match="v is on meta"):
+            cutlass_glu.glu(x, w, v.to("meta"))
+        with pytest.raises(TypeError, match="v is a str"):
+            cutlass_glu.glu(x, w, "silu")
 
 
 def test_a_cast_lives_only_in_its_region_and_its_thread():
