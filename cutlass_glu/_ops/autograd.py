@@ -159,7 +159,8 @@ def _backward_in_steps(
     if not (bits or needs.down) or (dout is None and d_branches[0] is None and d_branches[1] is None):
         return Layer()
     x, w, v, b, c, down, low_x, low_w, low_v, *branches = saved
-    del saved[:]
+    branches = [*branches]  # The compiler of torch 2.10 makes a tuple there, which cannot be cleared.
+    saved.clear()
     kept = Layer(x, w, v, b, c, down, None, activation, layout, None, backend, low_x, low_w, low_v)
     dout = dout if dout is None else as_rows(dout)
     # Forward mode or vmap may follow the backward's own ops.
@@ -183,7 +184,7 @@ def _backward_in_steps(
 def _fused_backward(
     dout: Tensor, branches: list[Tensor], kept: Layer, needs: Layer, rows: int, steps: Any
 ) -> Layer:
-    """Peak memory depends on the order here, and on each `del`."""
+    """Peak memory depends on the order here, and on each `clear` and `del`."""
     layout, n = kept.layout, rows // 2 if kept.layout else rows
     wanted = [
         needs.x or needs.w or needs.b or needs.low_x or needs.low_w,
@@ -195,7 +196,7 @@ def _fused_backward(
     if kept.down is not None and 1 not in dout.stride():
         dout = dout.contiguous()  # As from sum(). Each GEMM would otherwise make its own copy.
     of_w, of_v, y, db, dc = steps.branch_gradients(dout, branches, kept, n, wanted)
-    del branches[:]
+    branches.clear()
     d_down = steps.down_gradient(dout, y, n) if needs.down else None
     del y
     d_low_x = steps.input_gradient(of_w, of_v, kept.low_w, kept.low_v, layout) if needs.low_x else None

@@ -116,6 +116,8 @@ def test_a_weight_that_changes_between_regions_is_seen(device, mode):
     ids=["no cache", "inference", "frozen"],
 )
 def test_the_cache_is_bypassed_where_torchs_is(bypass):
+    if torch.__version__ < "2.11" and isinstance(bypass(torch.nn.Identity()), torch.inference_mode):
+        pytest.skip("torch 2.10 keeps its cache in inference mode")
     outs, x = [], torch.randn(5, 8)
     for model in with_twin(Block(swiglu)):
         with torch.no_grad(), torch.autocast("cpu"):
