@@ -1,5 +1,6 @@
 """The fused gated linear unit: `y = act(x @ w.T + b) * (x @ v.T + c)`."""
 
+import importlib.metadata as _metadata
 import pkgutil as _pkgutil
 
 # Python started in a checkout finds these sources first, but only the installed copy has the libraries.
@@ -14,6 +15,7 @@ from ._stored import restore
 
 from . import _version1  # noqa: F401  # isort: skip (it adds to the modules above)
 
+__version__ = next((found.version for found in _metadata.distributions(name="cutlass-glu")), "unknown")
 __all__ = [
     "GLU",
     "GatedMLP",

@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers.utils import OptionalDependencyNotAvailable
+from transformers.utils import OptionalDependencyNotAvailable, logging
 
 import cutlass_glu
 
@@ -191,6 +191,7 @@ def main() -> int:
     parser.add_argument("--library", choices=SOURCES, action="append", help="survey only this one")
     options, faults = parser.parse_args(), 0
     warnings.simplefilter("ignore")
+    logging.set_verbosity_error()
     for library in options.library or SOURCES:
         gated = fused = 0
         for kind in candidates(library):

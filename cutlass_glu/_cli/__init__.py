@@ -8,11 +8,13 @@ from collections.abc import Sequence
 
 import torch
 
+from .. import __version__
 from . import bench, demo, info
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cutlass-glu", description="The fused gated linear unit.")
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in (("demo", demo), ("info", info), ("bench", bench)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

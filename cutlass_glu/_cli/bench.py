@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from .. import __version__
 from .._bench import host, planner_check, report, training, whole_models
 from .._bench.measure import Result, measure
 from .._bench.peers import PEERS, installed_peers
@@ -22,7 +23,6 @@ from .._engine.library import MISSING
 from .._gates.definition import find_activation
 from .._gates.export import gates_in
 from .._spec.layer import DTYPES
-from .info import version
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 
@@ -90,6 +90,8 @@ def _check_request(arguments: argparse.Namespace, cases: list[Case], device: str
     for path in (arguments.json, arguments.plot):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise ValueError(f"cannot write {path}: expected a file in a folder that exists")
+    if arguments.json and arguments.plot and arguments.json.resolve() == arguments.plot.resolve():
+        raise ValueError(f"--json and --plot would both write {arguments.plot}")
     if arguments.plot and arguments.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"cannot draw {arguments.plot}: expected a .png, .svg or .pdf file")
     if arguments.plot and not find_spec("matplotlib"):
@@ -128,7 +130,7 @@ def run(arguments: argparse.Namespace) -> int:
     peers = installed_peers(device) if arguments.peers is None else arguments.peers
     card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     title = f"{card}, torch {torch.__version__}, {arguments.dtype}, backend {current_backend()}"
-    record: dict[str, Any] = {"version": version(), "setup": title, "results": []}
+    record: dict[str, Any] = {"version": __version__, "setup": title, "results": []}
     torch.manual_seed(0)
     print(title)
 

@@ -2,20 +2,13 @@
 
 import argparse
 import textwrap
-from importlib import metadata
 
 import torch
 
+from .. import __version__
 from .._codegen.activations import ACTIVATIONS
 from .._engine.backend import current_backend
 from .._engine.library import MISSING, describe_gpu, native
-
-
-def version() -> str:
-    try:
-        return metadata.version("cutlass-glu")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _describe_gpu(index: int) -> str:
@@ -33,7 +26,7 @@ def _describe_gpu(index: int) -> str:
 
 def run(arguments: argparse.Namespace) -> int:
     rows = {
-        "cutlass_glu": version(),
+        "cutlass_glu": __version__,
         "torch": torch.__version__,
         "build": MISSING or native.BUILD,
         "backend": current_backend(),

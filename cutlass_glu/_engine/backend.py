@@ -42,7 +42,7 @@ def current_backend() -> str:
         return overrides.backend
     if _VARIABLES.get(_FLAG_KEY):
         return _checked(os.environ[_FLAG], _FLAG)
-    if _ONEFLOW_KEY in _VARIABLES and os.environ[_ONEFLOW_FLAG].lower() in ("false", "0"):
+    if _ONEFLOW_KEY in _VARIABLES and os.environ[_ONEFLOW_FLAG].lower() in ("false", "0", "off", "no"):
         return "fallback"
     return "auto"
 

@@ -249,6 +249,7 @@ def compile_graph(
     inputs: list[Tensor],
     mode: str | None = None,
     options: dict[str, Any] | None = None,
+    **_: Any,  # Later releases of torch pass more, such as a name for their logs.
 ) -> Any:
     fuse_glus(traced)
     return inductor(mode, options)(traced, inputs)

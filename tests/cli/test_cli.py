@@ -5,12 +5,14 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 import torch
 from families import causal
 from support import ACTIVATIONS, EXAMPLES, KERNELS
 
+import cutlass_glu
 from cutlass_glu._bench import measure, whole_models
 from cutlass_glu._bench.suites import random_cases
 from cutlass_glu._bench.workloads import WORKLOADS
@@ -106,6 +108,12 @@ def test_demo_refuses_other_models(capsys, save_model, family, settings, message
     assert message in capsys.readouterr().err
 
 
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.strip() == cutlass_glu.__version__ == metadata.version("cutlass-glu")
+
+
 def test_info(capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out
@@ -180,6 +188,7 @@ def test_bench_checks_the_planner(capsys):
         (["--activation", "mish"], "expected one of"),
         (["--json", "no/such/folder/out.json"], "cannot write"),
         (["--plot", "out.txt"], "cannot draw"),
+        (["--plot", "out.png", "--json", "./out.png"], "would both write out.png"),
         (["--training", "--plot", "out.png"], "for the forward"),
     ],
 )

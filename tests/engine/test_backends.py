@@ -29,7 +29,11 @@ def test_the_flag_is_read_at_each_call(monkeypatch):
 
 @pytest.mark.parametrize(
     ("oneflow", "ours", "expected"),
-    [("false", "", "fallback"), ("0", "", "fallback"), ("true", "", "auto"), ("0", "auto", "auto")],
+    [
+        *((off, "", "fallback") for off in ("false", "0", "OFF", "No")),
+        ("true", "", "auto"),
+        ("0", "auto", "auto"),
+    ],
 )
 def test_oneflows_flag(monkeypatch, oneflow, ours, expected):
     monkeypatch.setenv("ONEFLOW_KERNEL_GLU_ENABLE_DUAL_GEMM_IMPL", oneflow)

@@ -127,6 +127,13 @@ def test_by_name_with_inductor_and_dynamic_shapes(monkeypatch):
     assert counts == [1]
 
 
+def test_further_keywords_are_accepted():
+    torch.compiler.reset()
+    function = torch.compile(swiglu, backend=lambda *given: graphs.compile_graph(*given, name="block"))
+    tensors = mlp(9, 16, 24, dtype=torch.float64)
+    torch.testing.assert_close(function(*tensors), swiglu(*tensors))
+
+
 def test_inductors_options_reach_it():
     torch.compiler.reset()
     with pytest.raises(Exception, match="Unexpected optimization option no_such_option"):
