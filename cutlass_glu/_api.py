@@ -5,7 +5,7 @@ from torch import Tensor
 from ._codegen.tiles import Pass
 from ._engine.backend import current_backend
 from ._engine.routing import Explanation, route
-from ._gates.definition import Gate, find_activation
+from ._gates.definition import Gate, find_activation, name_of
 from ._ops.autograd import run
 from ._ops.containers import is_jagged
 from ._ops.differentiable import needs_gradients, why_plain
@@ -31,8 +31,7 @@ def glu(
             `gate_first`, `gate_last` or `interleaved`.
         recompute: Keep only the inputs for the backward, which then computes the two branches again.
     """
-    name = activation if isinstance(activation, str) else find_activation(activation).name
-    return run(Layer(x, w, v, b, c, None, None, name, layout, bool(recompute)))
+    return run(Layer(x, w, v, b, c, None, None, name_of(activation), layout, bool(recompute)))
 
 
 def gated_mlp(
@@ -54,8 +53,7 @@ def gated_mlp(
     """
     if down is None:
         raise TypeError("down is None; expected a tensor of [out_features, N]")
-    name = activation if isinstance(activation, str) else find_activation(activation).name
-    return run(Layer(x, w, v, b, c, down, down_bias, name, layout, bool(recompute)))
+    return run(Layer(x, w, v, b, c, down, down_bias, name_of(activation), layout, bool(recompute)))
 
 
 def _checked(layer: Layer) -> Layer:

@@ -115,6 +115,10 @@ def find_activation(given: str | Gate, is_new_use: bool = True) -> Activation:
     return found._program
 
 
+def name_of(activation: str | Gate) -> str:
+    return activation if isinstance(activation, str) else find_activation(activation).name
+
+
 def _load(stored: dict[str, Any]) -> Gate:
     program = Program.from_json(stored | {"aliases": ()})
     name = f"[a-z0-9_]+_{digest(program.steps, program.result)[:16]}"  # It is to be part of C++ code.

@@ -24,9 +24,8 @@ class Linear(NamedTuple):
     dtypes: frozenset[torch.dtype]  # Of the weight and the bias.
     variables: tuple[str, str] = ("None", "None")  # The guard's, for those two.
     adapters: tuple[str, ...] | None = None  # The active ones, of a LoRA layer.
-    joinable: frozenset[torch.dtype | None] = (
-        frozenset()
-    )  # Each one's dtype, or None if lora_A must be called.
+    # Each adapter's dtype, or None if its lora_A must be called.
+    joinable: frozenset[torch.dtype | None] = frozenset()
 
     def has_bias(self) -> bool:
         return self.variables[1] != "None"

@@ -23,18 +23,19 @@ def is_lora(kind: type) -> bool:
     return kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer"
 
 
-def _check_adapter(reader: TorchReader, layer: Held, name: str, is_gathered: bool) -> Linear:
-    def part(table: str) -> Any:
-        return reader.operate("getitem", reader.attribute(layer, table), name)
+def _part(reader: TorchReader, layer: Held, table: str, adapter: str) -> Any:
+    return reader.operate("getitem", reader.attribute(layer, table), adapter)
 
+
+def _check_adapter(reader: TorchReader, layer: Held, name: str, is_gathered: bool) -> Linear:
     if reader.truth(reader.is_in(name, reader.attribute(layer, "lora_variant"))):
-        variant = reader.type_of(part("lora_variant")).__name__
+        variant = reader.type_of(_part(reader, layer, "lora_variant", name)).__name__
         raise NotPlainError(f"has a LoRA variant that is not fused ({variant})")
     scaling = f"{reader.attribute(layer, 'scaling').variable}[{name!r}]"  # Its value may change freely.
     if not issubclass(reader.guard.same(f"type({scaling})"), Real):
         raise NotPlainError("has an adapter whose scaling is no number")
     try:
-        second = linears.examine(reader, part("lora_B"), is_gathered)
+        second = linears.examine(reader, _part(reader, layer, "lora_B", name), is_gathered)
     except NotPlainError as error:
         raise NotPlainError(f"has an adapter whose lora_B {error}") from None
     if second.has_bias():
@@ -79,9 +80,7 @@ def examine(reader: TorchReader, layer: Held, autocast: torch.dtype | None, is_g
 
 def _joinable_dtype(reader: TorchReader, layer: Held, name: str, is_gathered: bool) -> torch.dtype | None:
     """The dtype of lora_A, if x reaches it without dropout and its call is only a GEMM."""
-    first, dropout = (
-        reader.operate("getitem", reader.attribute(layer, part), name) for part in ("lora_A", "lora_dropout")
-    )
+    first, dropout = (_part(reader, layer, table, name) for table in ("lora_A", "lora_dropout"))
     try:
         linear = linears.examine(reader, first, is_gathered)
     except NotPlainError:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._gates.definition import Gate, find_activation
+from .._gates.definition import Gate, find_activation, name_of
 from .._reading.values import Held, UnreadableError
 from .._spec.formula import apply_gate
 from .._spec.layer import LAYOUTS
@@ -62,8 +62,7 @@ class _Gated(nn.Module):
             self.gate_up_proj = nn.Linear(in_features, 2 * width, bias, **factory)
 
     def _fused(self, x: Tensor) -> Tensor | None:
-        name = self.activation if isinstance(self.activation, str) else find_activation(self.activation).name
-        return fusion.call(self, x, None, _read, name, bool(self.recompute))
+        return fusion.call(self, x, None, _read, name_of(self.activation), bool(self.recompute))
 
     def _unfused(self, x: Tensor, width: int) -> Tensor:
         branches = [getattr(self, name)(x) for name in _projection_names(self.layout)]
