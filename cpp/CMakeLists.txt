@@ -27,6 +27,8 @@ set(sources
     src/kernels/sm90/choice_sum.cu
     src/kernels/sm90/largest_cluster.cu
     src/kernels/sm90/routing.cu
+    src/kernels/sm90/row_sums.cu
+    src/kernels/sm90/weighting.cu
     src/kernels/sm90/tensor_map.cpp
     src/api.cpp
     src/cards.cpp
@@ -34,6 +36,7 @@ set(sources
     src/cost_model.cpp
     src/device.cpp
     src/experts.cpp
+    src/experts_backward.cpp
     src/loaded_kernels.cpp
     src/planner.cpp
     src/validate.cpp)

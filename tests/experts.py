@@ -1,10 +1,13 @@
 """Random experts, their plain loop, and the accuracy that every backend owes it."""
 
+import re
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import pytest
 import torch
 import torch.nn.functional as F
+from support import kernels_launched
 
 from cutlass_glu import grouped_mlp, moe
 from cutlass_glu._bench.reference import Judge, gated
@@ -191,6 +194,16 @@ def assert_step_is_right(given, activation="silu", layouts=(None,), store=lambda
     return results
 
 
+def assert_step_is_close(results, given, dout, activation="silu", layout=None):
+    """As `assert_close`, for what `step` gave. Each result may cost a few roundings of its largest value."""
+    exact = step(given.changed(torch.Tensor.double), dout, lambda leaves: loop(leaves, activation))
+    for name, result in results.items():
+        partner = layout and {"w": "v", "b": "c"}.get(name)
+        expected = merge(exact[name], exact[partner], layout) if partner else exact[name]
+        margin = 4 * torch.finfo(given.x.dtype).eps * max(expected.abs().max().item(), 2)
+        torch.testing.assert_close(result.double(), expected, rtol=0, atol=margin, msg=f"{name}: {{}}".format)
+
+
 def free_buffers_of_nan(device):
     """The allocator hands these back, so a row that nothing writes would hold NaN."""
     sizes = [2**power for power in range(8, 23) for _ in range(3)]
@@ -200,6 +213,23 @@ def free_buffers_of_nan(device):
 def require_expert_kernels():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the experts' kernels need Hopper")
+
+
+def launches_of(function):
+    function()
+    names = [name for name in kernels_launched(function) if "Memset" not in name]
+    assert all("cutlass_glu" in name for name in names), names
+    ours = "dual_gemm_kernel|count_pairs|place_pairs|read_offsets|sum_choices|weigh_rows|add_dots|sum_rows|$"
+    return [re.search(ours, name)[0] for name in names]
+
+
+@contextmanager
+def host_may_not_wait():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def force_groups(monkeypatch, kind):

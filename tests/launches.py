@@ -4,15 +4,16 @@ from functools import cache
 
 import pytest
 import torch
-from support import EXPERT_PASSES, KERNELS
+from support import EXPERT_GRADIENT_PASSES, EXPERT_PASSES, KERNELS
 
 from cutlass_glu import moe
 from cutlass_glu._codegen.tiles import Pass
-from cutlass_glu._engine import passes
+from cutlass_glu._engine import experts, passes
 from cutlass_glu._engine.backend import forced_kernel
 from cutlass_glu._engine.library import native
 from cutlass_glu._gates.definition import find_activation
 from cutlass_glu._spec.layer import Layer
+from cutlass_glu._spec.routed import Routed, as_routed
 
 K = 512  # Enough for the widest split.
 
@@ -50,15 +51,21 @@ def launch_experts(purpose, pool, m):
     w, v, down = rows[0, ..., :K], rows[1, ..., :K], rows[2, ..., :64]
     if purpose is Pass.EXPERT_UP_BY_K:
         w, v = (part.unflatten(0, (4, 128))[..., :64].mT for part in pool[:1024].chunk(2))
-    down = down.mT if purpose is Pass.EXPERT_DOWN_BY_K else down
-    weights = pool[-4:].view(-1)[: 2 * m].view(m, 2)
-    return moe(pool[-m:, : w.shape[2]], w, v, down, expert_ids(m, pool.device), weights, *rows[:, :, 0, :64])
+    down = down.mT if purpose in (Pass.EXPERT_DOWN_BY_K, Pass.EXPERT_BRANCHES) else down
+    x, biases = pool[-m:, : w.shape[2]], rows[:, :, 0, :64]
+    routing = expert_ids(m, pool.device), pool[-4:].view(-1)[: 2 * m].view(m, 2)
+    if purpose in EXPERT_PASSES:
+        return moe(x, w, v, down, *routing, *biases)
+    routed = Routed(Layer(x, w, v, *biases[:2], down, biases[2]), *routing)
+    needs = as_routed(*(tensor is not None and tensor.is_floating_point() for tensor in routed.tensors()))
+    found = experts.gradients(routed, find_activation("silu"), pool[:m, :64], None, needs, "dual_gemm")
+    return torch.cat([gradient.flatten() for gradient in found])
 
 
 def launch(kernel, pool, m, n):
     """Its results, stacked. A kernel that can take a low-rank term gets one."""
     purpose, activation = pass_of(kernel), find_activation("silu")
-    if purpose in EXPERT_PASSES:
+    if purpose in EXPERT_PASSES + EXPERT_GRADIENT_PASSES:
         with forced_kernel(kernel):
             return launch_experts(purpose, pool, m)
     first, second = pool[2:].chunk(2)

@@ -34,7 +34,8 @@ LAYOUTS = [None, "gate_first", "gate_last", "interleaved"]
 HALVES = [torch.float16, torch.bfloat16]
 KERNELS = [] if MISSING else native.KERNELS
 DENSE_PASSES = Pass.FORWARD, Pass.SAVE, Pass.RECOMPUTE, Pass.DOWN
-EXPERT_PASSES = tuple(purpose for purpose in Pass if purpose not in DENSE_PASSES)
+EXPERT_PASSES = Pass.EXPERT_UP, Pass.EXPERT_UP_BY_K, Pass.EXPERT_DOWN, Pass.EXPERT_DOWN_BY_K
+EXPERT_GRADIENT_PASSES = Pass.EXPERT_BRANCHES, Pass.EXPERT_BRANCHES_BY_K, Pass.EXPERT_WEIGHTS
 
 needs_library = pytest.mark.skipif(bool(MISSING), reason=str(MISSING))
 each_half = pytest.mark.parametrize("dtype", HALVES, ids=str)

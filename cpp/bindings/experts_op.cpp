@@ -1,132 +1,123 @@
-// The private op that runs a layer of experts. Like those of gemm_ops.cpp, it declines what needs
+// The private ops that run a layer of experts. Like those of gemm_ops.cpp, they decline what needs
 // preparation.
-#include "matrices.h"
-#include "problems.h"
-#include "validate.h"
+#include "expert_tensors.h"
+#include "experts_backward.h"
 
 namespace cutlass_glu::detail {
 namespace {
 
-bool is_beside(const Tensor& tensor, const Tensor& x) {
-  return tensor.is_cuda() && tensor.get_device_index() == x.get_device_index();
+// Null unless both have aligned rows of whole units.
+std::array<Operand, 2> branches_of(const OptionalTensor& gates, const OptionalTensor& values, const Tensor& x,
+                                   const Extents& extents) {
+  const auto first = operand_of(gates, x, extents.m, extents.n),
+             second = operand_of(values, x, extents.m, extents.n);
+  if (!first || !second || extents.n % kRowAlignment != 0) return {};
+  return {*first, *second};
 }
 
-bool has_sizes(const Tensor& tensor, std::initializer_list<int64_t> sizes) {
-  return std::equal(sizes.begin(), sizes.end(), tensor.sizes().begin(), tensor.sizes().end());
-}
-
-void take_weights(ExpertsArgs& args, const Tensor& x, const Tensor& w, const OptionalTensor& v,
-                  const Tensor& down) {
-  const auto take = [&](const Tensor& weight, int64_t rows, int64_t columns, Layout layout, const void*& data,
-                        int64_t& stride, int64_t& expert_stride) {
-    decline_if(!is_like(weight, x) || !has_sizes(weight, {args.experts, rows, columns}));
-    const auto found = loadable_matrices(data = weight.data_ptr(), weight.sizes(), weight.strides(), layout);
-    decline_if(!found);
-    stride = found->stride, expert_stride = found->expert_stride;
-    return found->is_transposed;
-  };
-  args.w_is_transposed =
-      take(w, v ? args.n : 2 * args.n, args.k, args.layout, args.w, args.w_stride, args.w_expert_stride);
-  decline_if(v && take(*v, args.n, args.k, Layout::kSplit, args.v, args.v_stride, args.v_expert_stride) !=
-                      args.w_is_transposed);
-  args.down_is_transposed =
-      take(down, args.h, args.n, Layout::kSplit, args.down, args.down_stride, args.down_expert_stride);
-}
-
-IndexType index_type_of(const Tensor& indices) {
-  decline_if(indices.scalar_type() != ScalarType::Int && indices.scalar_type() != ScalarType::Long);
-  return indices.scalar_type() == ScalarType::Int ? IndexType::kInt32 : IndexType::kInt64;
-}
-
-void take_routing(ExpertsArgs& args, const Tensor& x, const OptionalTensor& ids,
-                  const OptionalTensor& weights, const OptionalTensor& offsets) {
-  decline_if(ids.has_value() != weights.has_value() || ids.has_value() == offsets.has_value());
-  if (offsets) {
-    decline_if(x.dim() != 2 || !is_beside(*offsets, x) || !has_sizes(*offsets, {args.experts}) ||
-               !offsets->is_contiguous());
-    args.offsets = offsets->data_ptr(), args.index_type = index_type_of(*offsets);
-    return;
-  }
-  const auto last = x.dim() - 1;
-  for (const Tensor* choices : {&*ids, &*weights}) {
-    decline_if(!is_beside(*choices, x) || choices->dim() != x.dim() || !choices->is_contiguous() ||
-               !std::equal(x.sizes().begin(), x.sizes().begin() + last, choices->sizes().begin()) ||
-               choices->size(last) != ids->size(last));
-  }
-  args.top_k = ids->size(last), args.index_type = index_type_of(*ids),
-  args.expert_weights_type = FloatType(scalar_of(*weights));
-  args.expert_ids = ids->data_ptr(), args.expert_weights = weights->data_ptr();
-}
-
-// Small, and seldom other than packed.
-OptionalTensor packed_bias(const OptionalTensor& bias, const Tensor& x, int64_t experts, int64_t columns) {
-  if (!bias) return bias;
-  decline_if(!is_like(*bias, x) || !has_sizes(*bias, {experts, columns}));
-  return bias->is_contiguous() ? *bias : copy_with_pitch(*bias, columns);
-}
-
-const void* data_of(const OptionalTensor& tensor) { return tensor ? tensor->data_ptr() : nullptr; }
-
-std::optional<Experts> within_limits(const ExpertsArgs& args) try {
-  return validate_inputs(args);
-} catch (const Error&) {
-  return std::nullopt;
-}
-
+// With `gates` and `values`, it also writes the branches there, a row for each pair in their sorted order.
 OptionalTensor run_experts(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c,
                            Tensor down, OptionalTensor down_bias, OptionalTensor ids, OptionalTensor weights,
-                           OptionalTensor offsets, int64_t gate, int64_t layout, int64_t kernel,
-                           bool only_if_faster) try {
-  const auto dtype = kernel_dtype(x);
-  if (!dtype || x.dim() < 1 || w.dim() != 3 || down.dim() != 3 ||
-      (Layout(layout) == Layout::kSplit) != v.has_value())
-    return {};
-  const auto tokens = loadable_rows(x.data_ptr(), x.sizes(), x.strides());
-  if (!tokens || tokens->count == 0) return {};
-
-  ExpertsArgs args;
-  args.dtype = *dtype, args.layout = Layout(layout);
-  args.activation = gates().front().spellings[0];  // Any that the build has. The index is set below.
-  args.m = tokens->count, args.k = x.size(x.dim() - 1), args.x = x.data_ptr(), args.x_stride = tokens->stride;
-  args.experts = down.size(0), args.h = down.size(1), args.n = down.size(2);
-  take_weights(args, x, w, v, down);
-  take_routing(args, x, ids, weights, offsets);
-
+                           OptionalTensor offsets, OptionalTensor gates, OptionalTensor values, int64_t gate,
+                           int64_t layout, int64_t kernel, bool only_if_faster) try {
+  ExpertTensors tensors{x, w, v, b, c, down, down_bias, ids, weights, offsets};
+  if (!tensors.have_kernels_ranks_and_dtype()) return {};
   const int index = x.get_device_index();
   const DeviceGuard guard(index);
-  b = packed_bias(b, x, args.experts, w.size(1)), c = packed_bias(c, x, args.experts, args.n);
-  down_bias = packed_bias(down_bias, x, args.experts, args.h);
-  const Tensor out = new_like_rows(x, args.h);
-  args.b = data_of(b), args.c = data_of(c), args.down_bias = data_of(down_bias), args.out = out.data_ptr();
-  auto layer = within_limits(args);
-  if (!layer) return {};
-  layer->up.output.gate = gate, layer->up.output.limits = limits_of(gate);
+  const Tensor out = new_like_rows(x, down.size(1));
+  Experts layer = tensors.layer(out, gate, Layout(layout));
+  if (gates) {
+    const auto branches = branches_of(gates, values, x, layer.up.extents);
+    decline_if(!branches[0].data);
+    for (int i = 0; i < 2; ++i)
+      layer.up.traffic.writes[i] = {const_cast<void*>(branches[i].data), branches[i].stride};
+  }
 
   const GemmLauncher launcher(index, kernel, only_if_faster);
-  const auto up_plan = launcher.choose(layer->up), down_plan = launcher.choose(layer->down);
+  const auto up_plan = launcher.choose(layer.up), down_plan = launcher.choose(layer.down);
   if (!up_plan || !down_plan) return {};
-  const int64_t elements = lay_out(*layer, nullptr) / kElementBytes;
-  const Tensor workspace = new_matrix(x, 1, elements, elements);
-  lay_out(*layer, workspace.data_ptr());
+  const Tensor workspace = new_workspace(x, lay_out(layer, nullptr));
+  lay_out(layer, workspace.data_ptr());
   const auto run = [&](const Problem& problem) {
-    return launcher.run(problem, &problem == &layer->up ? *up_plan : *down_plan);
+    return launcher.run(problem, &problem == &layer.up ? *up_plan : *down_plan);
   };
-  return launch(*layer, current_stream(index), run) ? OptionalTensor(out) : std::nullopt;
+  return launch(layer, current_stream(index), run) ? OptionalTensor(out) : std::nullopt;
+} catch (const Declined&) {
+  return {};
+}
+
+// Packed, with the shape and the dtype of `like`.
+Tensor new_gradient(const Tensor& like, bool is_transposed = false) {
+  if (!is_transposed) return new_like_rows(like, like.size(like.dim() - 1));
+  const int64_t strides[] = {like.size(1) * like.size(2), 1, like.size(1)};
+  return allocate(like, 3, like.sizes().data(), strides);
+}
+
+// Whether it ran, and then the gradients of the tensors from x to the routing weights. The ids have none.
+using Gradients = std::tuple<bool, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor,
+                             OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor>;
+
+// `needs` has a bit for each of those.
+Gradients experts_backward(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c,
+                           Tensor down, OptionalTensor down_bias, OptionalTensor ids, OptionalTensor weights,
+                           OptionalTensor offsets, OptionalTensor gates, OptionalTensor values, Tensor dout,
+                           int64_t needs, int64_t gate, int64_t layout, int64_t kernel) try {
+  ExpertTensors tensors{x, w, v, b, c, down, down_bias, ids, weights, offsets};
+  if (!tensors.have_kernels_ranks_and_dtype()) return {};
+  const int index = x.get_device_index();
+  const DeviceGuard guard(index);
+  const Experts layer = tensors.layer(dout, gate, Layout(layout));
+  const GemmLauncher launcher(index, kernel, false);
+  decline_if(!launcher.choose(layer.up));  // The steps before the first GEMM need Hopper too.
+  const int64_t tokens = layer.routing.outputs.count, h = layer.routing.outputs.columns;
+  const auto dout_rows = operand_of(dout, x, tokens, h);
+  decline_if(!dout_rows || tokens * dout_rows->stride > kMaxGatheredBytes / kElementBytes);
+  const BackwardInputs inputs{layer, Layout(layout), *dout_rows,
+                              branches_of(gates, values, x, layer.up.extents)};
+
+  OptionalTensor results[9];
+  const auto wanted = [&](int bit, const OptionalTensor& like, bool is_transposed = false) -> void* {
+    if (!like || !(needs >> bit & 1)) return nullptr;
+    return results[bit].emplace(new_gradient(*like, is_transposed)).data_ptr();
+  };
+  const bool up_by_k = is_by_k(layer.up.pass);
+  const ExpertGradients gradients{wanted(0, x),          wanted(1, w, up_by_k),
+                                  wanted(2, v, up_by_k), wanted(3, b),
+                                  wanted(4, c),          wanted(5, down, is_by_k(layer.down.pass)),
+                                  wanted(6, down_bias),  wanted(8, weights)};
+  Arena measure(nullptr);
+  lay_out(inputs, gradients, measure);
+  const Tensor workspace = new_workspace(x, measure.bytes());
+  Arena arena(workspace.data_ptr());
+  const auto run = [&](const Problem& problem) {
+    const auto plan = launcher.choose(problem);
+    return plan && launcher.run(problem, *plan);
+  };
+  decline_if(!launch(lay_out(inputs, gradients, arena), current_stream(index), run));
+  const auto& [dx, dw, dv, db, dc, d_down, d_down_bias, d_ids, d_weights] = results;
+  return {true, dx, dw, dv, db, dc, d_down, d_down_bias, d_ids, d_weights};
 } catch (const Declined&) {
   return {};
 }
 
 }  // namespace
 
+#define EXPERT_TENSORS                                                                    \
+  "Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor down, Tensor? down_bias, " \
+  "Tensor? expert_ids, Tensor? expert_weights, Tensor? offsets, "
+
 STABLE_TORCH_LIBRARY_FRAGMENT(cutlass_glu, library) {
-  library.def(
-      "_run_experts(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor down, Tensor? down_bias, "
-      "Tensor? expert_ids, Tensor? expert_weights, Tensor? offsets, int gate, int layout, int kernel, "
-      "bool only_if_faster) -> Tensor?");
+  library.def("_run_experts(" EXPERT_TENSORS
+              "Tensor(a!)? gates, Tensor(b!)? values, int gate, int layout, int kernel, bool only_if_faster) "
+              "-> Tensor?");
+  library.def("_experts_backward(" EXPERT_TENSORS
+              "Tensor? gates, Tensor? values, Tensor dout, int needs, int gate, int layout, int kernel) -> "
+              "(bool, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cutlass_glu, CUDA, library) {
   library.impl("_run_experts", TORCH_BOX(&run_experts));
+  library.impl("_experts_backward", TORCH_BOX(&experts_backward));
 }
 
 }  // namespace cutlass_glu::detail

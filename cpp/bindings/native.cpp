@@ -17,7 +17,7 @@ using namespace cutlass_glu::detail;
 
 PYBIND11_MODULE(_native, module) {
   // Raise it, and its twin in _engine/library.py, with any change to this module or to the private ops.
-  module.attr("INTERFACE") = 4;
+  module.attr("INTERFACE") = 5;
   module.attr("BUILD") = CUTLASS_GLU_BUILD;
   module.attr("CUTLASS_VERSION") = CUTLASS_GLU_CUTLASS_VERSION;
   module.attr("TENSOR_MAP_ALIGNMENT") = alignof(CUtensorMap);

@@ -218,6 +218,13 @@ double grouped_time(const Plan& plan, const Extents& extents, const Device& devi
   return total / 4;
 }
 
+double ragged_time(const Plan& plan, const Extents& extents, const Device& device) {
+  const double outputs = double(extents.n) * extents.k;
+  const double products =
+      kPerProduct / wgmma_rate(device) * outputs / 2 * extents.m / plan.kernel->tile_k / plan.blocks;
+  return launch_time(plan, device) + overlapped(products, memory_time(extents.experts * outputs, device));
+}
+
 // It sorts and gathers x, and each of its steps passes through memory.
 double grouped_fallback_time(Pass pass, const Extents& extents, const Device& device) {
   constexpr double kLaunches = 40, kPerProductAndK = 9e-7, kWeightPasses = 1.4, kRowPasses = 5;
@@ -248,6 +255,7 @@ int64_t resident_clusters(const Kernel& kernel, const Device& device) {
 
 double kernel_microseconds(const Plan& plan, const Extents& extents, const Device& device) {
   if (plan.kernel->schedule == Schedule::kGrouped) return grouped_time(plan, extents, device);
+  if (plan.kernel->schedule == Schedule::kRagged) return ragged_time(plan, extents, device);
   const Work work(plan, extents, device);
   switch (plan.kernel->schedule) {
     case Schedule::kPingpong:

@@ -3,57 +3,43 @@
 namespace cutlass_glu::detail {
 namespace {
 
-constexpr int64_t kLineBytes = 128;
-
-// Hands out pieces of a workspace, each on whole lines of the cache.
-class Arena {
- public:
-  explicit Arena(void* memory)
-      : base_(round_up<uintptr_t>(reinterpret_cast<uintptr_t>(memory), kLineBytes)) {}
-
-  int* ints(int64_t count) { return static_cast<int*>(take(count * sizeof(int))); }
-
-  Target matrix(int64_t rows, int64_t columns) {
-    const int64_t stride = round_up(columns, kLineBytes / kElementBytes);
-    return {take(rows * stride * kElementBytes), stride};
-  }
-
-  // Enough for any address of the workspace.
-  size_t bytes() const { return used_ + kLineBytes; }
-
- private:
-  void* take(size_t bytes) {
-    const uintptr_t address = base_ + used_;
-    used_ += round_up<size_t>(bytes, kLineBytes);
-    return reinterpret_cast<void*>(address);
-  }
-
-  const uintptr_t base_;
-  size_t used_ = 0;
-};
-
 void send_to(Problem& problem, Target target) {
   problem.output.y = target.data, problem.output.stride = target.stride;
 }
 
+// Between a short up pass and its down pass DRAM would be idle, for about as long as this takes to read.
+Upcoming upcoming_weights(const Problem& down) {
+  const int kBlockBytes = getenv("K_AHEAD") ? atoi(getenv("K_AHEAD")) << 10 : 64 << 10;  // KNOB
+  const int64_t elements = down.extents.n * down.extents.k;
+  const bool is_packed = down.operands.w.stride == (is_by_k(down.pass) ? down.extents.n : down.extents.k) &&
+                         down.groups.w_stride == elements;
+  return {down.operands.w.data, elements * kElementBytes, is_packed ? kBlockBytes : 0};
+}
+
 }  // namespace
+
+void add_tables(Routing& routing, Arena& arena) {
+  Routes& routes = routing.routes;
+  routes.starts = arena.array<int>(routes.experts + 1);
+  routing.counters = arena.array<int>(kCounters * kCounterSpacing);
+  if (routing.offsets.data) return;
+  routes.row_of_pair = arena.array<int>(routes.pairs), routes.token_of_row = arena.array<int>(routes.pairs);
+  routing.block_counts = arena.array<int>(kSortBlocks * routes.experts);
+}
 
 size_t lay_out(Experts& experts, void* workspace) {
   auto& [routing, up, down, sum] = experts;
   Routes& routes = routing.routes;
   const bool is_sorted = routing.offsets.data != nullptr;
   Arena arena(workspace);
-  if (!is_sorted) sum.row_of_pair = routes.row_of_pair = arena.ints(routes.pairs);
   if (is_sorted || routes.pairs > kFewPairs) {
-    routes.starts = arena.ints(routes.experts + 1);
-    up.groups.tiles_taken = routing.counters = arena.ints(2 * kCounterSpacing);
-    down.groups.tiles_taken = routing.counters + kCounterSpacing;
+    add_tables(routing, arena);
+    up.groups.tiles_taken = routing.counters, down.groups.tiles_taken = routing.counters + kCounterSpacing;
+  } else {
+    routes.row_of_pair = arena.array<int>(routes.pairs);
+    up.groups.upcoming = upcoming_weights(down);
   }
-  if (!is_sorted && routes.pairs > kFewPairs) {
-    routes.token_of_row = arena.ints(routes.pairs);
-    routing.block_counts = arena.ints(kSortBlocks * routes.experts);
-  }
-  up.groups.routes = down.groups.routes = routes;
+  up.groups.routes = down.groups.routes = routes, sum.row_of_pair = routes.row_of_pair;
 
   const Target y = arena.matrix(up.extents.m + kSpareRows, up.extents.n);
   const Target rows = is_sorted ? routing.outputs.rows : arena.matrix(down.extents.m, down.extents.n);

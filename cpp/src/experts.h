@@ -1,14 +1,14 @@
 // A layer of experts: its routing, two grouped GEMMs, and the sum over each token's choices.
 #pragma once
 
-#include "problem.h"
+#include "arena.h"
 
 namespace cutlass_glu::detail {
 
 // The most blocks that sort the pairs.
 constexpr int kSortBlocks = 32;
-// For the two GEMMs' counters of tiles, which then lie in different lines of the cache.
-constexpr int kCounterSpacing = 32;
+// Each GEMM of a forward or a backward counts its tiles, in a line of the cache of its own.
+constexpr int kCounters = 5, kCounterSpacing = 32;
 
 // The layer's result.
 struct Outputs {
@@ -16,7 +16,7 @@ struct Outputs {
   int64_t count, columns;
 };
 
-// Fills the tables of `routes`, and sets both counters to 0. For rows that come sorted, it reads `offsets`,
+// Fills the tables of `routes`, and sets the counters to 0. For rows that come sorted, it reads `offsets`,
 // and zeroes the outputs past the last.
 struct Routing {
   Routes routes;
@@ -26,13 +26,18 @@ struct Routing {
   Outputs outputs;
 };
 
+// One for each pair.
+struct ChoiceWeights {
+  const void* data;  // Null if all are 1.
+  Scalar scalar;
+};
+
 // Adds up each token's rows in float32, in the order of its choices.
 struct ChoiceSum {
   DataType dtype;
   Operand rows;  // On 16-byte boundaries.
   const int* row_of_pair;
-  const void* weights;
-  Scalar weight_scalar;
+  ChoiceWeights weights;
   int top_k;
   Outputs outputs;
 };
@@ -56,6 +61,9 @@ bool launch(const Experts& experts, Stream stream, Run run) {
   launch(experts.sum, stream);
   return true;
 }
+
+// Gives `routing` all that its kernels write.
+void add_tables(Routing& routing, Arena& arena);
 
 // Points the steps into `workspace`, and returns its size. With null, it only measures.
 CUTLASS_GLU_API size_t lay_out(Experts& experts, void* workspace);

@@ -12,6 +12,7 @@ enum class Schedule {
   kDecode,      // Hopper: few tokens, with K split across a cluster.
   kMultistage,  // Ampere and later.
   kGrouped,     // Hopper: experts. The device lays out the tiles, since only it knows the routing.
+  kRagged,      // Hopper: the gradients of experts' weights, where each expert has its own length of K.
 };
 
 // Thread blocks of a cluster along each dimension of the problem.
@@ -35,7 +36,7 @@ struct Kernel {
 };
 
 constexpr bool is_persistent(Schedule schedule) {
-  return schedule == Schedule::kPingpong || schedule == Schedule::kGrouped;
+  return schedule != Schedule::kDecode && schedule != Schedule::kMultistage;
 }
 
 struct Plan {

@@ -63,7 +63,8 @@ int group_height(const Plan& plan, const Extents& extents, int64_t tile_rows, co
 
 // Where the job is to stream a few experts' weights, narrower tiles may spread them better over the SMs.
 std::optional<Plan> grouped_plan(const Kernel& kernel, const Extents& extents, const Device& device) {
-  const bool may_narrow = !is_by_k(kernel.pass) && extents.m <= kFewPairs;  // A box by K has one size.
+  // A box by K has one size, and so has a step of the branches' epilogue.
+  const bool may_narrow = !is_by_k(kernel.pass) && !is_expert_branches(kernel.pass) && extents.m <= kFewPairs;
   std::optional<Plan> best;
   for (int eighths = 8; eighths >= (may_narrow ? 4 : 8); --eighths) {
     Plan plan{&kernel, kernel.tile_m, kernel.tile_n * eighths / 8};
@@ -79,12 +80,27 @@ std::optional<Plan> grouped_plan(const Kernel& kernel, const Extents& extents, c
   return best;
 }
 
+// Each expert has these tiles, for each of at most two results.
+std::optional<Plan> ragged_plan(const Kernel& kernel, const Extents& extents, const Device& device) {
+  constexpr int kSquareWave = 11;  // Rows of tiles at which a wave reads about as much of x as of w.
+  Plan plan{&kernel, kernel.tile_m, kernel.tile_n};
+  plan.tile_rows = ceil_div<int64_t>(extents.k, plan.tile_m);
+  plan.tile_columns = ceil_div<int64_t>(extents.n, plan.tile_n);
+  const int64_t tiles = extents.experts * plan.tile_rows * plan.tile_columns;
+  if (2 * tiles > kMaxBlocks) return std::nullopt;
+  plan.blocks = std::min(tiles, resident_clusters(kernel, device));
+  plan.group_m = ceil_div(plan.tile_rows, ceil_div(plan.tile_rows, kSquareWave));
+  plan.microseconds = kernel_microseconds(plan, extents, device);
+  return plan;
+}
+
 }  // namespace
 
 std::optional<Plan> plan_with(const Kernel& kernel, const Extents& extents, const Device& device) {
   if (!can_run(kernel, extents, device)) return std::nullopt;
   Plan plan{&kernel, kernel.tile_m, kernel.tile_n};
   if (extents.m == 0 || extents.n == 0) return plan;
+  if (kernel.schedule == Schedule::kRagged) return ragged_plan(kernel, extents, device);
   if (is_grouped(kernel.pass)) return grouped_plan(kernel, extents, device);
 
   const int64_t tile_rows = ceil_div<int64_t>(extents.m, kernel.tile_m * kernel.cluster.m);

@@ -54,17 +54,27 @@ enum class Pass {
   kRecompute,  // The branches again, and from them and dy, their gradients and y.
   kDown,       // dy = x w, for a w of [k, n] and no v, and from it and the saved branches, the same three.
   // In the grouped passes each expert has its own weights, and its own run of rows.
-  kExpertUp,  // y.
+  kExpertUp,  // y, or the two branches, or all three.
   kExpertUpByK,
-  kExpertDown,  // x w^T + b, with no v.
+  kExpertDown,  // x w^T + b. A v meets a second x, and its product is added.
   kExpertDownByK,
+  kExpertBranches,  // As kDown, with each row's routing weight, and the parts of that weight's gradient.
+  kExpertBranchesByK,
+  // x^T w over each expert's rows, for an x of [m, k] and a w of [m, n]. With a second x or a v, also that.
+  kExpertWeights,
 };
 
 constexpr bool is_grouped(Pass pass) { return pass >= Pass::kExpertUp; }
 
+constexpr bool is_expert_down(Pass pass) { return pass == Pass::kExpertDown || pass == Pass::kExpertDownByK; }
+constexpr bool is_expert_branches(Pass pass) {
+  return pass == Pass::kExpertBranches || pass == Pass::kExpertBranchesByK;
+}
+
 // Whether the weights are stored as [k, n].
 constexpr bool is_by_k(Pass pass) {
-  return pass == Pass::kDown || pass == Pass::kExpertUpByK || pass == Pass::kExpertDownByK;
+  return pass == Pass::kDown || pass == Pass::kExpertUpByK || pass == Pass::kExpertDownByK ||
+         pass == Pass::kExpertBranchesByK;
 }
 
 // How many weights a pass multiplies by, and how many [m, n] matrices its epilogue reads.
@@ -111,14 +121,38 @@ struct LowRank {
   int w_columns, v_columns;
 };
 
+// The routing weights, as the backward needs them. All are null if the rows have none.
+struct Weighting {
+  float* of_rows;
+  // For each expert, a power of two that no weight of its rows exceeds. y is weighted in these units, so that
+  // it stays in float16's range.
+  float* units;
+  float* dots;  // [m, ceil(n / kDotColumns)]: the dot products of y and its gradient. Null if not wanted.
+};
+
+constexpr int kDotColumns = 64;
+
+// The packed weights of the next GEMM, for the chosen experts. They can load while this one ends.
+struct Upcoming {
+  const void* data;
+  int64_t expert_bytes;
+  int block_bytes;  // How much of them each block fetches. It may be 0.
+};
+
 // What a grouped pass has beside the first expert's operands.
 struct Groups {
   Routes routes;
-  int* tiles_taken;                         // Starts at 0. Without it, blocks take the tiles in turn.
-  int64_t w_stride, v_stride, bias_stride;  // From one expert to the next.
-  bool gathers;                             // Whether the rows of x are tokens, which the routes must find.
-  bool
-      interleaves;  // Whether w, stored by K, has the gate and the value in alternate columns. There is no v.
+  int* tiles_taken;  // Starts at 0. Without it, blocks take the tiles in turn.
+  // From one expert to the next. In kExpertWeights they are the results'.
+  int64_t w_stride, v_stride, bias_stride;
+  bool gathers;  // Whether the rows of x are tokens, which the routes must find.
+  // Whether gates and values are in alternate columns: those of a w that is stored by K and has no v, or
+  // those of the branches' gradients.
+  bool interleaves;
+  bool gathers_w = false;          // In kExpertWeights.
+  const void* second_x = nullptr;  // With the stride of x.
+  Weighting weighting = {};
+  Upcoming upcoming = {};
 };
 
 // A merged weight appears here as two operands: the layouts differ only in base pointer and stride.

@@ -9,7 +9,7 @@ namespace cutlass_glu::detail {
 constexpr int kMaxExperts = 1024;
 // Up to this many, every block of a GEMM sorts the pairs for itself, which is quicker than another launch.
 constexpr int kFewPairs = 128;
-// After the last row of the matrix between the two GEMMs.
+// After the last row of the matrix that a down pass reads.
 constexpr int kSpareRows = 64;
 
 // Of N, K and the output's width, which keeps every coordinate and grid within its limit.
@@ -29,6 +29,7 @@ struct Routes {
   int* starts;        // [experts + 1]: each expert's first row. Null if the GEMMs sort for themselves.
   int* token_of_row;  // Null if the rows come sorted.
   int* row_of_pair;   // -1 for an id that is no expert's.
+  int* pair_of_row = nullptr;  // Only the backward has it.
 };
 
 }  // namespace cutlass_glu::detail

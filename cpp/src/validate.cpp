@@ -226,7 +226,7 @@ Experts experts_of(const ExpertsArgs& args, CheckMemory check_memory) {
                 {nullptr, 0, args.down_bias, nullptr, 1, 0, pairs, h},
                 args.down_is_transposed ? Pass::kExpertDownByK : Pass::kExpertDown};
   layer.down.groups = {{}, nullptr, down.expert_stride, 0, h, false, false};
-  layer.sum = {args.dtype, {}, nullptr, args.expert_weights, scalar, int(args.top_k), outputs};
+  layer.sum = {args.dtype, {}, nullptr, {args.expert_weights, scalar}, int(args.top_k), outputs};
   return layer;
 }
 

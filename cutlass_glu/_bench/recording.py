@@ -27,7 +27,7 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, _types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if op in _PASSES:
             self._record(as_layer(op, *arguments), _PASSES[op])
-        elif op is schemas.experts:
+        elif op in (schemas.experts, schemas.saving_experts):
             self._record(as_routed(*arguments), Pass.FORWARD)
         return op(*arguments, **keywords or {})
 

@@ -29,6 +29,7 @@ _KERNEL_SCHEDULES = {
     Schedule.PINGPONG: library.KernelScheduleType.TmaWarpSpecializedPingpong,
     Schedule.DECODE: library.KernelScheduleType.TmaWarpSpecialized,
     Schedule.GROUPED: library.KernelScheduleType.TmaWarpSpecializedPingpong,
+    Schedule.RAGGED: library.KernelScheduleType.TmaWarpSpecializedPingpong,
     Schedule.MULTISTAGE: library.KernelScheduleType.Multistage,
 }
 
@@ -81,10 +82,14 @@ class _GatesFunctor:
 def _how_it_multiplies(tile: Tile, dtype: str) -> str:
     if tile.schedule.arch == 80:
         return "cute::Shape<cute::_{}, cute::_{}>".format(*tile.warps)
-    x, weights = "cute::GMMA::Major::K", f"cute::GMMA::Major::{'MN' if tile.purpose.is_by_k else 'K'}"
+    is_ragged = tile.schedule is Schedule.RAGGED  # It sums over rows, which is not how either side is stored.
+    x, weights = (
+        f"cute::GMMA::Major::{'MN' if is_ragged or is_by_k else 'K'}"
+        for is_by_k in (False, tile.purpose.is_by_k)
+    )
     orders = f"{x}, {weights}" if tile.schedule is Schedule.PINGPONG else f"{weights}, {x}"
     wgmmas = [f"cute::SM90_64x{width}x16_F32{dtype.upper() * 2}_SS<{orders}>" for width in tile.widths]
-    return f"cute::tuple<{', '.join(wgmmas)}>" if tile.schedule is Schedule.GROUPED else wgmmas[0]
+    return f"cute::tuple<{', '.join(wgmmas)}>" if len(wgmmas) > 1 else wgmmas[0]
 
 
 class _InstanceEmitter(EmitGemmUniversal3xInstance):  # type: ignore[misc]
@@ -93,7 +98,8 @@ class _InstanceEmitter(EmitGemmUniversal3xInstance):  # type: ignore[misc]
     def __init__(self, tile: Tile, dtype: str, use: str) -> None:
         super().__init__()
         self.epilogue_functor = _GatesFunctor()
-        purpose = "" if tile.schedule is Schedule.DECODE else f", {tile.purpose.enumerator}"
+        has_one_pass = tile.schedule in (Schedule.DECODE, Schedule.RAGGED)
+        purpose = "" if has_one_pass else f", {tile.purpose.enumerator}"
         struct = f"${{operation_name}}_{tile.purpose.name.lower()}"
         self.gemm_template = f"""
 struct {struct} : sm{tile.schedule.arch}::{tile.schedule.template}<

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from .activations import Activation
 from .cutlass_api import DTYPES, emit_instance
-from .tiles import TILES, Cluster, Pass, Tile
+from .tiles import TILES, Cluster, Tile
 from .visitors import emit_gates
 
 
@@ -98,7 +98,7 @@ def generate(
     # One source for each template, use and dtype: few, since CuTe is slow to parse, yet enough to share out.
     groups: dict[tuple[int, str, str], list[Tile]] = defaultdict(list)
     for tile in tiles:
-        use = "training" if tile.purpose in (Pass.SAVE, Pass.RECOMPUTE, Pass.DOWN) else "forward"
+        use = "training" if tile.purpose.is_for_training else "forward"
         groups[tile.schedule.arch, tile.schedule.header, use].append(tile)
     for (arch, header, use), members in groups.items():
         includes = [*_includes(*members), "gates.cuh", "kernels/launch.cuh"]

@@ -10,6 +10,7 @@ class Schedule(Enum):
     PINGPONG = (90, "persistent_gemm", "PersistentGemm", "pingpong")
     DECODE = (90, "decode_gemm", "DecodeGemm", "decode")
     GROUPED = (90, "grouped_gemm", "GroupedGemm", "grouped")
+    RAGGED = (90, "ragged_gemm", "RaggedGemm", "ragged")
     MULTISTAGE = (80, "multistage_gemm", "MultistageGemm", "multistage")
 
     def __init__(self, arch: int, header: str, template: str, label: str) -> None:
@@ -30,6 +31,9 @@ class Pass(IntEnum):
     EXPERT_UP_BY_K = 5
     EXPERT_DOWN = 6
     EXPERT_DOWN_BY_K = 7
+    EXPERT_BRANCHES = 8
+    EXPERT_BRANCHES_BY_K = 9
+    EXPERT_WEIGHTS = 10
 
     @property
     def enumerator(self) -> str:
@@ -39,6 +43,10 @@ class Pass(IntEnum):
     def is_by_k(self) -> bool:
         """Whether the weights are stored as `[K, N]`."""
         return self is Pass.DOWN or self.name.endswith("BY_K")
+
+    @property
+    def is_for_training(self) -> bool:
+        return Pass.SAVE <= self <= Pass.DOWN or self >= Pass.EXPERT_BRANCHES
 
 
 Cluster = tuple[int, int, int]  # Thread blocks along M, N and K.
@@ -73,7 +81,7 @@ class Tile:
     def widths(self) -> range:
         """Of every instruction that it uses. A grouped tile picks the narrowest that holds its tokens."""
         widest = self.instruction[1]
-        step = 16 if self.schedule is Schedule.GROUPED else widest
+        step = {Schedule.GROUPED: 16, Schedule.RAGGED: 64}.get(self.schedule, widest)
         return range(step, widest + 1, step)
 
     @property
@@ -134,4 +142,7 @@ TILES = [
         )
         for tokens, stages in ((32, 10), (128, 6), (192, 5))
     ),
+    Tile(Schedule.GROUPED, 192, 128, 64, 5, purpose=Pass.EXPERT_BRANCHES),
+    Tile(Schedule.GROUPED, 192, 128, 64, 5, purpose=Pass.EXPERT_BRANCHES_BY_K),
+    Tile(Schedule.RAGGED, 192, 128, 64, 5, purpose=Pass.EXPERT_WEIGHTS),
 ]

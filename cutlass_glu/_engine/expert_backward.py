@@ -1,4 +1,4 @@
-"""The gradients of experts, in torch's own GEMMs, from the inputs and at most the two branches.
+"""The fallback's gradients of experts, in torch's GEMMs, from the inputs and at most the two branches.
 
 A routing weight's gradient is the dot product of y with `dout @ down`, which the branches' gradients need
 anyway. So the down projection's rows are neither kept nor made again.
@@ -78,10 +78,12 @@ class _Backward:
             found += with_each.gather(-1, ids.long().clamp(0, len(bias) - 1))
         return found.masked_fill_(routed.absent(), 0).to(routed.expert_weights.dtype)
 
-    def _of_products(self, products: Sequence[Tensor], dy: Tensor) -> list[Tensor]:
-        layout, found = self._routed.layer.layout, [one.new_empty(one.shape) for one in products]
+    def _of_products(self, gate: Tensor, value: Tensor, dy: Tensor) -> list[Tensor]:
+        layout = self._routed.layer.layout
+        found = (
+            [self._routed.new_branches()] if layout else [one.new_empty(one.shape) for one in (gate, value)]
+        )
         written = layout and side_by_side(layout)
-        gate, value = gate_and_value(products, layout)
         d_gate, d_value = gate_and_value(found, written)
         passes.gate_backward(self._activation, gate, value, dy, (d_gate, d_value, None), (None, None))
         return found if written == layout else [merge(d_gate, d_value, layout, 1)]
@@ -93,7 +95,7 @@ class _Backward:
             return rows
         return rows.view(*ids.shape, rows.shape[1]).sum(-2, dtype=self._wide).to(rows.dtype)
 
-    def run(self, products: Sequence[Tensor], needs: Routed) -> Routed:
+    def run(self, kept: Tensor | None, needs: Routed) -> Routed:
         (*ups, down), (*up_needs, down_needs) = projections(self._routed), projections(needs)
         by, nothing, layout = self._by, Projection(None, None), self._routed.layer.layout
         dx = d_weights = None
@@ -101,12 +103,13 @@ class _Backward:
         d_ups, d_down = [nothing, nothing], nothing
         d_rows = self._order.of_tokens(self._dout)  # Not yet weighted.
 
-        if needs_products(needs) and not products:
-            products = [up.of(self._x_rows, by) for up in ups]
+        branches = self._routed.gate_and_value(kept)
+        if needs_products(needs) and kept is None:
+            branches = gate_and_value([up.of(self._x_rows, by) for up in ups], layout)
         if reaches_branches(needs) or needs.expert_weights:
             dy = down.transposed().of(d_rows, by)
         if needs.expert_weights or _needs_rows(down_needs):
-            y = fused_gate(self._activation, *gate_and_value(products, layout))
+            y = fused_gate(self._activation, *branches)
         if needs.expert_weights:
             d_weights = self._of_routing_weights(dy, y)
         if any(down_needs):
@@ -116,8 +119,8 @@ class _Backward:
         del y, d_rows
 
         if reaches_branches(needs):
-            products = self._of_products(products, self._weigh(dy))
-            del dy
+            products = self._of_products(*branches, self._weigh(dy))
+            del dy, branches
             for i, (up, wanted, d) in enumerate(zip(ups, up_needs, products, strict=True)):
                 d_ups[i] = self._of_projection(up, wanted, self._x_rows if _needs_rows(wanted) else None, d)
             vars(self).pop("_x_rows", None)
@@ -128,9 +131,9 @@ class _Backward:
 
 
 def gradients(
-    routed: Routed, activation: Activation, dout: Tensor, products: Sequence[Tensor], needs: Routed
+    routed: Routed, activation: Activation, dout: Tensor, branches: Tensor | None, needs: Routed
 ) -> list[Tensor]:
-    """The needed ones, in the order of the tensors. `products` are those that the forward kept, if any."""
+    """The needed ones, in the order of the tensors. `branches` are those that the forward kept, if any."""
     needs = needs._replace(layer=needs.layer._replace(layout=routed.layer.layout))
-    found = _Backward(with_plain_factors(routed), activation, dout).run(products, needs)
+    found = _Backward(with_plain_factors(routed), activation, dout).run(branches, needs)
     return [gradient for gradient in found.tensors() if gradient is not None]

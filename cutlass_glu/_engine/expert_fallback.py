@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._codegen.activations import Activation
 from .._spec import formula
-from .._spec.layouts import as_rows, halves
+from .._spec.layouts import as_rows, halves, side_by_side
 from .._spec.routed import Routed
 from . import groups, passes
 from .groups import Gathered, Groups, Loop, is_followed
@@ -125,24 +125,30 @@ def _weighted_sum(choices: Tensor, routed: Routed) -> Tensor:
     return terms.sum(-2, dtype=wide).to(choices.dtype)
 
 
+def _side_by_side(products: Sequence[Tensor], layout: str | None) -> Tensor:
+    """As `Routed.new_branches` has them."""
+    if layout and layout == side_by_side(layout):
+        return products[0].contiguous()
+    return torch.cat(gate_and_value(products, layout), 1)
+
+
 def run(
-    routed: Routed, activation: Activation, kept: list[Tensor] | None = None, is_plain: bool = False
-) -> Tensor:
-    """For a call that has been checked. The products that the backward needs are added to `kept`.
+    routed: Routed, activation: Activation, saves: bool = False, is_plain: bool = False
+) -> tuple[Tensor, Any]:
+    """For a call that has been checked: the output, and if it `saves`, the branches.
 
     If it `is_plain`, it is all in ops that autograd, every transform and every tensor subclass know.
     Otherwise its tensors must have been cast, and autocast be off.
     """
     routed, layer = with_plain_factors(routed), routed.layer
-    order = Order(routed, Loop if is_plain else kind_of_groups(routed, activation, kept is not None))
+    order = Order(routed, Loop if is_plain else kind_of_groups(routed, activation, saves))
     *ups, down = projections(routed)
     rows = order.of_tokens(layer.x)
     products = [up.of(rows, order.groups) for up in ups]
     del rows
-    if kept is not None:
-        kept += products
     y = (formula.apply_gate if is_plain else fused_gate)(activation, *gate_and_value(products, layer.layout))
+    branches = _side_by_side(products, layer.layout) if saves else None
     del products
     choices = order.by_choice(order.groups.cleared(down.of(y, order.groups)))
     del y
-    return choices if routed.expert_ids is None else _weighted_sum(choices, routed)
+    return choices if routed.expert_ids is None else _weighted_sum(choices, routed), branches

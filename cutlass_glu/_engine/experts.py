@@ -1,13 +1,20 @@
-"""The forward of experts. As in `passes`, the library gets the arguments before Python looks at them."""
+"""Both passes of experts. As in `passes`, the library gets the arguments before Python looks at them."""
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from typing import Any, NoReturn
 
+from torch import Tensor
+
+from .._codegen.activations import Activation
 from .._gates.definition import DEFINED, find_activation, require_current
+from .._spec.layouts import as_rows
 from .._spec.routed import FACTORS, Routed, check_routed
 from .._torch import without_autocast
-from . import expert_fallback, routing
+from . import expert_backward, expert_fallback, routing
 from .backend import overrides
 from .library import GATE_INDICES, LAYOUT_INDICES, OPS, gate_index
+from .padding import aligned_copy
 from .passes import launch
 
 _LOW_RANK = "no kernel of the experts takes LoRA's factors; for inference, merge the adapters"
@@ -21,7 +28,7 @@ def forward(routed: Routed, backend: str) -> Any:
             require_current(activation)
         try:
             out = OPS["_run_experts"](
-                x, w, v, b, c, down, down_bias, ids, weights, offsets,
+                x, w, v, b, c, down, down_bias, ids, weights, offsets, None, None,
                 index, LAYOUT_INDICES[layout], overrides.kernel, backend == "auto",
             )  # fmt: skip
         except RuntimeError:  # A sparse tensor, for one.
@@ -29,7 +36,7 @@ def forward(routed: Routed, backend: str) -> Any:
             raise
         if out is not None:
             return out
-    return _declined(routed, backend)
+    return checked_forward(routed, backend, saves=False)[0]
 
 
 def explain(routed: Routed, backend: str, autocast: Any = None) -> routing.Explanation:
@@ -40,28 +47,64 @@ def explain(routed: Routed, backend: str, autocast: Any = None) -> routing.Expla
     return routing.route(routed.layer, activation, backend, autocast=autocast, expert_rows=routed.rows())
 
 
-def _raise_if_out_of_memory(routed: Routed) -> None:
-    """The library cannot pass on torch's error, and declines. This asks for a little more than it did."""
-    x, n, padding = routed.layer.x, routed.layer.n(), 256
-    out = x.new_empty(routed.layer.output_shape())
-    out.new_empty(routed.rows() + padding, n + out.shape[-1] + padding)
+def _refuse_declined(routed: Routed, results: Iterable[Sequence[int]], row_width: int) -> NoReturn:
+    """The library cannot pass on torch's out-of-memory error. This asks for a little more than it did."""
+    padding = 512
+    held = [routed.layer.x.new_empty(shape) for shape in results]
+    held[0].new_empty(routed.rows() + padding, row_width + padding)
+    raise routing.refusal("the library declined a call that was routed to it")
 
 
-def _declined(routed: Routed, backend: str) -> Any:
+def _prepared(routed: Routed, activation: Activation, backend: str) -> tuple[Any, ...] | None:
+    """The tensors as the kernels can read them, or None for the fallback."""
+    if routed.factors():
+        if backend == "dual_gemm":
+            raise routing.refusal(_LOW_RANK)
+        return None
+    layer = routing.prepare(routed.layer, activation, backend, expert_rows=routed.rows())
+    if layer is None or routing.is_empty(layer, routed.rows()):
+        return None
+    ready = Routed(layer, **{name: tensor.contiguous() for name, tensor in routed.routing().items()})
+    return ready.tensors()[: -len(FACTORS)]
+
+
+def _options(routed: Routed, activation: Activation) -> tuple[Any, ...]:
+    return gate_index(activation), LAYOUT_INDICES[routed.layer.layout], overrides.kernel
+
+
+def checked_forward(routed: Routed, backend: str, saves: bool) -> tuple[Tensor, Any]:
+    """The output, and if it `saves`, the branches. The backward of either backend reads those of both."""
     check_routed(routed)
     activation = find_activation(routed.layer.activation)
-    if (has_factors := bool(routed.factors())) and backend == "dual_gemm":
-        raise routing.refusal(_LOW_RANK)
-    layer = (
-        None if has_factors else routing.prepare(routed.layer, activation, backend, expert_rows=routed.rows())
-    )
-    if layer is not None and not routing.is_empty(layer, routed.rows()):
-        ready = Routed(layer, **{name: tensor.contiguous() for name, tensor in routed.routing().items()})
-        options = gate_index(activation), LAYOUT_INDICES[layer.layout], overrides.kernel, False
-        if (out := launch("_run_experts", backend, *ready.tensors()[: -len(FACTORS)], *options)) is not None:
-            return out
+    if tensors := _prepared(routed, activation, backend):
+        branches = routed.new_branches() if saves else None
+        targets = routed.gate_and_value(branches)
+        out = launch("_run_experts", backend, *tensors, *targets, *_options(routed, activation), False)
+        if out is not None:
+            return out, branches
         if backend == "dual_gemm":
-            _raise_if_out_of_memory(routed)
-            raise routing.refusal("the library declined a call that was routed to it")
+            shape = routed.layer.output_shape()
+            _refuse_declined(routed, [shape], routed.layer.n() + shape[-1])
+        del branches, targets
     with without_autocast():
-        return expert_fallback.run(routed, activation)
+        return expert_fallback.run(routed, activation, saves)
+
+
+def gradients(
+    routed: Routed, activation: Activation, dout: Tensor, branches: Tensor | None, needs: Routed, backend: str
+) -> list[Tensor]:
+    """The needed ones, in the order of the tensors. `branches` are those that the forward kept, if any."""
+    if tensors := _prepared(routed, activation, backend):
+        rows = as_rows(dout)
+        rows = rows if routing.can_be_gathered(rows) else aligned_copy(rows)
+        bits = sum(1 << place for place, is_needed in enumerate(needs.tensors()) if is_needed)
+        kept = routed.gate_and_value(branches)
+        found = launch(
+            "_experts_backward", backend, *tensors, *kept, rows, bits, *_options(routed, activation)
+        )
+        if found and found[0]:
+            return [gradient for gradient in found[1:] if gradient is not None]
+        if backend == "dual_gemm":
+            shapes = (tensor.shape for tensor in compress(routed.tensors(), needs.tensors()))
+            _refuse_declined(routed, shapes, 5 * routed.layer.n() + routed.layer.x.shape[-1])
+    return expert_backward.gradients(routed, activation, dout, branches, needs)

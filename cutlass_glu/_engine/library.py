@@ -17,7 +17,7 @@ from .._gates.limits import limits_of
 from .._spec.layer import LAYOUTS
 
 _NAME = "cutlass_glu._native"
-_INTERFACE = 4  # As in native.cpp.
+_INTERFACE = 5  # As in native.cpp.
 
 
 def _load() -> tuple[Any, str | None]:
@@ -67,7 +67,7 @@ _lock = threading.Lock()
 
 _NAMES = (
     "_dual_gemm _saving_dual_gemm _gemm_pass _small_product _backward _gate_pass _gate_backward _cast "
-    "_run_experts"
+    "_run_experts _experts_backward"
 )
 OPS = {} if MISSING else {name: getattr(torch.ops.cutlass_glu, name).default for name in _NAMES.split()}
 _registrations = torch.library.Library("cutlass_glu", "IMPL")

@@ -29,11 +29,17 @@ from .padding import ALIGNMENT, MIN_ROWS_TO_PAD, without_padding
 Writes = Sequence[Tensor | None]  # The gate and the value, or their gradients; then y.
 
 
+def _is_declined(found: Any) -> bool:
+    verdict = found[0] if isinstance(found, tuple) else found
+    return verdict is None or verdict is False
+
+
 def launch(name: str, backend: str, *arguments: Any) -> Any:
     """The op's result. False or None if the library declines, or lacks a user's kernel that cannot be had."""
     try:
-        found = OPS[name](*arguments)
-        return OPS[name](*arguments) if (found is None or found is False) and load_missing_kernel() else found
+        while _is_declined(found := OPS[name](*arguments)) and load_missing_kernel():
+            pass
+        return found
     except NoKernelError as error:
         if backend == "dual_gemm":
             raise routing.refusal(str(error)) from None

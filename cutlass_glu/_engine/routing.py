@@ -109,7 +109,7 @@ def _misfits(layer: Layer, dtype: torch.dtype) -> dict[str, Tensor]:
     }
 
 
-def _can_be_gathered(x: Tensor) -> bool:
+def can_be_gathered(x: Tensor) -> bool:
     stride = next((x.stride(dim) for dim in reversed(range(x.dim() - 1)) if x.shape[dim] > 1), 0)
     span = 2 * ((math.prod(x.shape[:-1]) - 1) * stride + x.shape[-1])
     return is_loadable(x) and span <= native.MAX_GATHERED_BYTES
@@ -126,7 +126,7 @@ def expert_passes(layer: Layer, dtype: torch.dtype) -> tuple[list[Pass], dict[st
         orders |= {name: None for name in ("w", "v") if orders[name]}
     for name, tensor in tensors.items():
         if name == "x":
-            fits = _can_be_gathered(tensor)
+            fits = can_be_gathered(tensor)
         else:
             fits = orders[name] is not None if name in orders else tensor.is_contiguous()
         if not fits:

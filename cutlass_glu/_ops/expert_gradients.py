@@ -9,9 +9,13 @@ from torch.compiler import is_compiling
 
 from .. import _torch
 from .._engine import expert_fallback
+from .._engine.backend import current_backend
+from .._engine.expert_backward import needs_products
+from .._engine.padding import ALIGNMENT
 from .._gates.definition import find_activation
-from .._spec.routed import as_routed
+from .._spec.routed import Routed, as_routed
 from . import schemas
+from .autograd import is_traced
 from .differentiable import why_plain
 
 
@@ -36,34 +40,44 @@ def _in_plain_ops(
         aliases: list[Any] = [
             t if t is None else alias(t, need) for t, need in zip(tensors, needs, strict=True)
         ]
-        out = expert_fallback.run(as_routed(*aliases, name, layout), activation, is_plain=True)
+        out = expert_fallback.run(as_routed(*aliases, name, layout), activation, is_plain=True)[0]
         wanted = [tensor for tensor, is_needed in zip(aliases, needs, strict=True) if is_needed]
         return torch.autograd.grad(out, wanted, dout, create_graph=makes_graph, materialize_grads=True)
 
 
+def _keeps_branches(routed: Routed, needs: Sequence[bool]) -> bool:
+    """The kernels read them in 16-byte units. Nothing here may depend on the backend, since a checkpoint's
+    recomputation can have another, and must save the same tensors.
+    """
+    has_whole_units = routed.layer.down.dim() == 3 and bool(routed.layer.down.shape[2] % ALIGNMENT == 0)
+    return has_whole_units and not routed.layer.recompute and needs_products(as_routed(*needs))
+
+
 class Node(torch.autograd.Function):
-    """Takes the arguments of `_experts`, and then whether to run the fallback and keep its branches."""
+    """Takes the arguments of `_experts`."""
 
     @staticmethod
-    def forward(ctx: Any, *given: Any) -> Any:
-        *arguments, keeps = given
-        *tensors, ctx.activation, ctx.layout, _, _ = arguments
-        ctx.count, kept = len(tensors), list[Tensor]()
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        *tensors, ctx.activation, ctx.layout, _, backend = arguments
+        # The backward may run on another thread. A graph finds the setting when it runs.
+        ctx.backend = backend or (None if is_traced(tensors) else current_backend())
+        routed = as_routed(*arguments)
         with _torch.without_views(), _torch.without_autocast():
-            if keeps:
-                out = expert_fallback.run(as_routed(*arguments), find_activation(ctx.activation), kept)
+            if _keeps_branches(routed, ctx.needs_input_grad[: len(tensors)]):
+                out, branches = schemas.saving_experts(*arguments)
             else:
-                out = schemas.experts(*arguments)
+                out, branches = schemas.experts(*arguments), None
         # Autograd refuses to keep a tensor that was made in inference mode.
         inputs = (t.clone() if t is not None and t.is_inference() else t for t in tensors)
-        ctx.save_for_backward(*inputs, *kept)
+        ctx.save_for_backward(*inputs, branches)
         return out
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
-        (dout,), saved, count = given, [*ctx.saved_tensors], ctx.count
-        call = dout, saved[:count], ctx.activation, ctx.layout, [*ctx.needs_input_grad[:count]]
+        (dout,), (*tensors, branches) = given, ctx.saved_tensors
+        call = dout, tensors, ctx.activation, ctx.layout, [*ctx.needs_input_grad[: len(tensors)]]
+        is_plain = _needs_plain_ops(dout)
         found = iter(
-            _in_plain_ops(*call) if _needs_plain_ops(dout) else schemas.expert_gradients(*call, saved[count:])
+            _in_plain_ops(*call) if is_plain else schemas.expert_gradients(*call, branches, ctx.backend)
         )
         return tuple(next(found) if is_needed else None for is_needed in ctx.needs_input_grad)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._engine import expert_backward, experts
+from .._engine import experts
 from .._engine.backend import current_backend
 from .._gates.definition import find_activation
 from .._spec.layer import AUTOCAST_DEVICES
@@ -19,27 +19,32 @@ from .registration import refuse_gradients
 from .schemas import library
 
 
-def _run(*arguments: Any) -> Any:
+def _run(op: Any, *arguments: Any) -> Any:
     routed = as_routed(*arguments)
-    return experts.forward(routed, routed.layer.backend or current_backend())
+    backend = routed.layer.backend or current_backend()
+    return (
+        experts.forward(routed, backend)
+        if op is schemas.experts
+        else experts.checked_forward(routed, backend, True)
+    )
 
 
-def _fake(*arguments: Any) -> Any:
+def _fake(op: Any, *arguments: Any) -> Any:
     check_routed(routed := as_routed(*arguments))
     find_activation(routed.layer.activation)
-    return routed.layer.x.new_empty(routed.layer.output_shape())
+    out = routed.layer.x.new_empty(routed.layer.output_shape())
+    return out if op is schemas.experts else (out, routed.new_branches())
 
 
-def _autograd(keys: Any, *arguments: Any) -> Any:
+def _autograd(op: Any, keys: Any, *arguments: Any) -> Any:
     routed = as_routed(*arguments)
-    if reason := plain.why_always(routed.layer):
-        return plain.run_experts(routed, reason)
-    if not differentiable.needs_gradients(arguments):
+    reason = plain.why_always(routed.layer)
+    if not reason and not differentiable.needs_gradients(arguments):
         with _torch.below_autograd():
-            return schemas.experts.redispatch(keys & _torch.BELOW_AUTOGRAD, *arguments)
-    if reason := differentiable.why_plain(arguments):
-        return plain.run_experts(routed, reason)
-    return expert_gradients.Node.apply(*arguments, False)
+            return op.redispatch(keys & _torch.BELOW_AUTOGRAD, *arguments)
+    reason = reason or differentiable.why_plain(arguments)
+    out = plain.run_experts(routed, reason) if reason else expert_gradients.Node.apply(*arguments)
+    return out if op is schemas.experts else (out, None)  # As in a graph that make_fx has traced.
 
 
 def _autocast(device_type: str, *arguments: Any) -> Any:
@@ -61,17 +66,20 @@ def _gradients(dout: Tensor, tensors: Sequence[Any], *options: Any) -> list[Tens
             return gradient
         return torch.empty_like(model, device=gradient.device).copy_(gradient)
 
-    name, layout, needs, products = options
+    name, layout, needs, branches, backend = options
     models = [torch.empty_like(t, device="meta") for t, need in zip(tensors, needs, strict=True) if need]
     routed, activation = as_routed(*tensors, name, layout), find_activation(name, is_new_use=False)
     with _torch.without_autocast():  # The backward has the forward's dtype, wherever it is called.
-        found = expert_backward.gradients(routed, activation, dout, products, as_routed(*needs))
+        found = experts.gradients(
+            routed, activation, dout, branches, as_routed(*needs), backend or current_backend()
+        )
     return [*map(laid_out, found, models)]
 
 
-library.impl(schemas.experts, _run, "CompositeExplicitAutograd")
-library.impl(schemas.experts, _autograd, "Autograd", with_keyset=True)
-torch.library.register_fake(schemas.experts, _fake, lib=library)
+for _op in (schemas.experts, schemas.saving_experts):
+    library.impl(_op, partial(_run, _op), "CompositeExplicitAutograd")
+    library.impl(_op, partial(_autograd, _op), "Autograd", with_keyset=True)
+    torch.library.register_fake(_op, partial(_fake, _op), lib=library)
 for _kind in AUTOCAST_DEVICES:
     library.impl(schemas.experts, partial(_autocast, _kind), f"Autocast{_kind.upper()}")
 

@@ -1,11 +1,7 @@
 """Where every call of experts comes in.
 
-As for a dense layer, a call that nothing watches goes straight to the engine, and any other through an op.
+A call that nothing watches and that needs no gradient goes straight to the engine. Any other takes an op.
 """
-
-from collections import Counter
-from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -19,47 +15,14 @@ from .._spec.layer import Layer, autocast_dtype, autocast_target, is_dtensor
 from .._spec.routed import Routed, check_routed, check_routed_types
 from . import autocast, plain, schemas
 from .autograd import is_traced
-from .expert_gradients import Node
-
-# For each non-reentrant checkpoint: what its forward decided, and how far each recomputation has come.
-_decisions: "WeakKeyDictionary[Any, tuple[list[bool], Counter[Any]]]" = WeakKeyDictionary()
-
-
-def _keeps_branches(routed: Routed) -> bool:
-    """Only the fallback can. The kernels save more time than the backward then takes to find them again."""
-    layer, *others = routed
-    if layer.recompute or (backend := current_backend()) == "dual_gemm" or is_traced((*layer, *others)):
-        return False
-    check_routed(routed, target := autocast_target(layer.x))
-    return experts.explain(routed, backend, target).backend == "fallback"
-
-
-def _as_in_the_forward(keeps: bool) -> bool:
-    """A checkpoint's recomputation must save the same tensors, though it may have another backend or mode."""
-    hooks = _torch.saved_tensor_hooks()
-    checkpoint, recomputation = _torch.checkpoint_pass(hooks[0]) if hooks else (None, None)
-    if checkpoint is None:
-        return keeps
-    decided, progress = _decisions.setdefault(checkpoint, ([], Counter()))
-    if recomputation is None:
-        decided.append(keeps)
-        return keeps
-    progress[recomputation] += 1
-    return decided[progress[recomputation] - 1] if progress[recomputation] <= len(decided) else keeps
 
 
 def run(routed: Routed) -> Tensor:
     layer, *others = routed
-    if is_dynamo_compiling():
-        return _through_an_op(routed)
-    if torch.is_grad_enabled() and _torch.any_requires_grad(*layer, *others):
-        if not _as_in_the_forward(_keeps_branches(routed)):
-            return _through_an_op(routed)
-        routed = cast(routed, target, True) if (target := autocast_target(layer.x)) else routed
-        out: Tensor = Node.apply(*routed.tensors(), layer.activation, layer.layout, False, None, True)
-        return out
     if (
-        is_traced((*layer, *others))
+        is_dynamo_compiling()
+        or is_traced((*layer, *others))
+        or (torch.is_grad_enabled() and _torch.any_requires_grad(*layer, *others))
         or layer.w is None
         or layer.down is None
         or _torch.has_function_mode()

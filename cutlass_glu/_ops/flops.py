@@ -77,10 +77,10 @@ def _experts(*arguments: Any, **_: Any) -> int:
 
 
 def _expert_gradients(dout: Any, tensors: Sequence[Any], *options: Any, **_: Any) -> int:
-    activation, layout, flags, kept = options
+    activation, layout, flags, kept, _backend = options
     routed, needs = (as_routed(*each, activation, layout) for each in (tensors, flags))
     *ups, down = all_three = _of_projections(routed)
-    products = [*chain(*ups)] * (needs.layer.x + (needs_products(needs) and not kept))
+    products = [*chain(*ups)] * (needs.layer.x + (needs_products(needs) and kept is None))
     products += down * (reaches_branches(needs) or needs.expert_weights)
     for (weight, a, b), (of_weight, of_a, of_b) in zip(all_three, _of_projections(needs), strict=True):
         products += [weight] * of_weight + [a, b] * (bool(of_a) + bool(of_b))
@@ -88,7 +88,8 @@ def _expert_gradients(dout: Any, tensors: Sequence[Any], *options: Any, **_: Any
 
 
 def _register(counter: Any) -> None:
-    counter.register_flop_formula(schemas.experts.overloadpacket)(_experts)
+    for op in (schemas.experts, schemas.saving_experts):
+        counter.register_flop_formula(op.overloadpacket)(_experts)
     counter.register_flop_formula(schemas.expert_gradients.overloadpacket)(_expert_gradients)
     for op in (schemas.forward, schemas.layer, schemas.saving_forward):
         counter.register_flop_formula(op.overloadpacket)(partial(_forward, op))

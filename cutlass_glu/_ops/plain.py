@@ -69,6 +69,6 @@ def run_experts(routed: Routed, reason: str) -> Tensor:
         raise refusal(*explanation.reasons)
     plainly = partial(expert_fallback.run, routed, activation, is_plain=True)
     if layer.recompute and torch.is_grad_enabled() and not why_transformed(routed.tensors()):
-        out: Tensor = checkpoint(lambda _: plainly(), layer.x, use_reentrant=False)
+        out: Tensor = checkpoint(lambda _: plainly()[0], layer.x, use_reentrant=False)
         return out
-    return plainly()
+    return plainly()[0]

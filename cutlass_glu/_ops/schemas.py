@@ -44,13 +44,15 @@ all_steps = _define(
     "str? backend, int split, int rows) -> Tensor[]"
 )
 # It has either ids and their weights, or offsets.
-experts = _define(
-    "_experts(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor down, Tensor? down_bias, "
+_EXPERTS = (
+    "Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor down, Tensor? down_bias, "
     "Tensor? expert_ids, Tensor? expert_weights, Tensor? offsets, Tensor? up_a, Tensor? up_b, "
-    "Tensor? down_a, Tensor? down_b, str activation, str? layout, bool recompute, str? backend) -> Tensor"
+    "Tensor? down_a, Tensor? down_b, str activation, str? layout, bool recompute, str? backend"
 )
+experts = _define(f"_experts({_EXPERTS}) -> Tensor")
+saving_experts = _define(f"_saving_experts({_EXPERTS}) -> (Tensor, Tensor)")
 # It takes the tensors of `_experts` and any branches that were kept, and gives the needed gradients in order.
 expert_gradients = _define(
-    "_expert_gradients(Tensor dout, Tensor?[] tensors, str activation, str? layout, bool[] needs, "
-    "Tensor[] kept) -> Tensor[]"
+    "_gradients_of_experts(Tensor dout, Tensor?[] tensors, str activation, str? layout, bool[] needs, "
+    "Tensor? branches, str? backend) -> Tensor[]"
 )

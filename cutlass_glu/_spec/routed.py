@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .layer import DTYPES, Layer, check, check_kind, check_place, check_type, check_types
+from .layouts import halves, side_by_side
 
 INDICES = (torch.int32, torch.int64)
 FACTORS = ("up_a", "up_b", "down_a", "down_b")
@@ -38,6 +39,18 @@ class Routed(NamedTuple):
     def rows(self) -> int:
         """Of all experts together."""
         return math.prod(self.layer.x.shape[:-1] if self.expert_ids is None else self.expert_ids.shape)
+
+    def new_branches(self) -> Any:
+        """What a forward keeps: the gate and the value side by side, for rows that are sorted by expert.
+
+        The sort is stable, and rows of no expert come last. Those may hold anything.
+        """
+        return self.layer.x.new_empty(self.rows(), 2 * self.layer.n())
+
+    def gate_and_value(self, branches: Any) -> tuple[Any, Any]:
+        if branches is None:
+            return None, None
+        return halves(branches, side_by_side(self.layer.layout or "gate_first"), 1)
 
     def absent(self) -> Any:
         """Whether each id is no expert's."""

@@ -9,9 +9,14 @@ import pytest
 import torch
 from elementwise_checks import assert_pass_is_right, window
 from experts import (
+    WEIGHTS,
     assert_close,
+    assert_step_is_close,
+    by_k,
+    framed,
     mixture,
     require_expert_kernels,
+    step,
     stored_for,
     with_absent_choices,
     with_counts,
@@ -59,6 +64,17 @@ def assert_experts_are_right(kernel, dtype, activation="silu"):
 def test_a_gemm_of_experts(kernel):
     for dtype in HALVES:
         assert_experts_are_right(kernel, dtype)
+
+
+@pytest.mark.parametrize(("layout", "transposed"), [(None, ()), ("interleaved", WEIGHTS)])
+def test_the_backward_of_experts(dual_gemm, layout, transposed):
+    require_expert_kernels()
+    for dtype, (k, n, h) in zip(HALVES, [(200, 72, 136), (77, 43, 13)], strict=True):
+        tokens = with_counts([5, 0, 410, 33, 1], "cuda", dtype, top_k=3, k=k, n=n, h=h)
+        for given in (tokens, tokens.in_groups([3, 3, 130, 90, 141])):
+            stored = given.merged(layout).changed(by_k, transposed).changed(framed, ["x", *WEIGHTS])
+            dout = torch.randn(len(given.x), h).to(given.x)
+            assert_step_is_close(step(stored, dout, layout=layout), given, dout, layout=layout)
 
 
 def test_experts_with_a_users_gate():

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,10 +12,11 @@ from experts import (
     by_k,
     framed,
     free_buffers_of_nan,
+    host_may_not_wait,
     judge_of,
+    launches_of,
     mixture,
     require_expert_kernels,
-    step,
     stored_for,
     with_absent_choices,
     with_counts,
@@ -32,7 +32,6 @@ from support import (
     each_half,
     example_gates,
     kernels_for,
-    kernels_launched,
     misaligned,
 )
 
@@ -141,14 +140,6 @@ def test_a_users_gate_in_the_largest_tile(kernel):
             assert_right(run_with(kernel, given, layout, WEIGHTS, activation=name), given, judge=judge)
 
 
-def launches_of(function):
-    function()
-    names = [name for name in kernels_launched(function) if "Memset" not in name]
-    assert all("cutlass_glu" in name for name in names), names
-    ours = "dual_gemm_kernel|count_pairs|place_pairs|read_offsets|sum_choices|$"
-    return [re.search(ours, name)[0] for name in names]
-
-
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_auto_launches_only_our_kernels_and_copies_nothing(layout):
@@ -174,20 +165,6 @@ def test_a_few_pairs_need_no_sort():
 
 
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize(
-    ("setting", "recompute", "count"),
-    [("auto", False, 2), ("auto", True, 2), ("dual_gemm", False, 2), ("fallback", False, 0)],
-)
-def test_which_forward_of_a_training_step_takes_the_kernels(setting, recompute, count):
-    given = mixture("cuda").trainable()
-    with backend(setting):
-        names = kernels_launched(lambda: step(given, recompute=recompute))
-        assert (explain(*given[:3], recompute=recompute).backend == "dual_gemm") == (count > 0)
-    assert sum("dual_gemm_kernel" in name for name in names) == count
-    assert any("gate_backward" in name for name in names)
-
-
-@pytest.mark.usefixtures("hopper")
 def test_past_the_limit_of_experts():
     given = mixture("cuda", tokens=200, experts=1025, k=16, n=16, h=32)
     given.expert_ids.remainder_(4).add_(1021)
@@ -207,15 +184,6 @@ def test_out_of_memory_is_torchs_own_error(size):
     assert_right(given.run(), given)
 
 
-@contextmanager
-def host_may_not_wait():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 @pytest.mark.usefixtures("hopper", "dual_gemm")
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_the_host_never_waits(tokens):
@@ -224,19 +192,6 @@ def test_the_host_never_waits(tokens):
         with host_may_not_wait():
             out = one.run()
         assert_close(out, one)
-
-
-@pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("setting", ["auto", "fallback"])
-def test_the_host_never_waits_in_a_bfloat16_step(setting):
-    tokens = mixture("cuda")
-    dout = torch.randn(96, 56).to(tokens.x)
-    for given in (tokens, tokens.in_groups([0, 1, 1, 90])):
-        with backend(setting):
-            expected = step(given, dout)
-            with host_may_not_wait():
-                found = step(given, dout)
-        assert_same(found, expected)
 
 
 @each_half
@@ -257,22 +212,3 @@ def test_a_graph_follows_new_routing(dtype, setting, tokens):
         graph.replay()
         for out, one in zip(outs, both, strict=True):
             assert_close(out, one)
-
-
-@pytest.mark.usefixtures("hopper")
-def test_a_graph_of_a_training_step():
-    given, graph = mixture("cuda", bias=False), torch.cuda.CUDAGraph()
-    dout = torch.randn(96, 56).to(given.x)
-    step(given, dout, recompute=True)
-    with torch.cuda.graph(graph):
-        results = step(given, dout, recompute=True)
-    given.expert_ids.random_(-1, 3)
-    graph.replay()
-    assert_same(results, step(given, dout, recompute=True))
-
-
-def test_a_graph_that_the_host_would_have_to_wait_in_is_refused(monkeypatch):
-    given = mixture("cuda", torch.float16)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    with pytest.raises(RuntimeError, match="a CUDA graph cannot hold the gradients"):
-        step(given)

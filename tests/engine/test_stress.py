@@ -11,6 +11,7 @@ from experts import (
     WEIGHTS,
     Mixture,
     assert_close,
+    assert_step_is_close,
     by_k,
     framed,
     free_buffers_of_nan,
@@ -90,8 +91,7 @@ def test_any_step_with_any_strides(device, block):
 
 def drawn_experts(draw, dtype, tokens, k, h):
     """On the CPU, so that a seed gives the same numbers everywhere."""
-    is_wide = draw.random() < (0.35 if tokens > 128 else 0.05)  # With enough pairs, x is then sorted first.
-    n = 2048 + size(draw, 100) if is_wide else size(draw, 300)
+    n = 2048 + size(draw, 100) if draw.random() < (0.35 if tokens > 128 else 0.05) else size(draw, 300)
     experts = size(draw, min(1024, max(2, 300_000 // (n * max(k, h)))))
     top_k = draw.choice([1, 2, 3, 4, 8, 9, 35] if tokens * n < 20_000 else [1, 2, 3])
     given = mixture("cpu", dtype, tokens=tokens, experts=experts, top_k=top_k, k=k, n=n, h=h)
@@ -175,6 +175,36 @@ def test_chains_of_experts_back_to_back_and_in_a_graph(dual_gemm, block):
         for link, result, expected in zip(links, results, run_links(links), strict=True):
             with case(link.seed):
                 assert_same(result[1], expected[1])
+
+
+def assert_steps_of_experts_are_right(seeds, device):
+    """All are launched before any is checked, each with a random choice of frozen inputs."""
+    links, steps = [link for seed in seeds for link in drawn_chain(seed, device)], []
+    for place, (seed, given, stored, activation, layout, _) in enumerate(links):
+        draw = random.Random(3 * seed + place % 3)
+        names = [name for name in stored.floats() if draw.random() < 0.7] or ["x"]
+        activation = "silu" if activation == "relu" else activation  # A rounding can flip its slope.
+        leaves = stored.trainable(names)
+        out = leaves.run(activation=activation, layout=layout, recompute=draw.random() < 0.5)
+        found = torch.autograd.grad(
+            out, [getattr(leaves, name) for name in names], dout := torch.randn_like(out)
+        )
+        steps.append((seed, (dict(zip(names, found, strict=True)), given, dout, activation, layout)))
+    for seed, arguments in steps:
+        with case(seed):
+            assert_step_is_close(*arguments)
+
+
+def test_steps_of_experts_on_the_cpu():
+    assert_steps_of_experts_are_right(range(8), "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", range(4))
+def test_steps_of_experts_back_to_back(dual_gemm, block):
+    require_expert_kernels()
+    free_buffers_of_nan("cuda")
+    assert_steps_of_experts_are_right(range(20 * block, 20 * (block + 1)), "cuda")
 
 
 @pytest.mark.parametrize("offset", [-1, 6])

@@ -120,10 +120,10 @@ def test_a_step_in_grouped_gemms_reads_no_value_on_the_host(monkeypatch, names, 
     # Without the library, a bias on the branches would take the loop.
     tokens, silu = mixture("meta").merged("gate_first")._replace(b=None), find_activation("silu")
     for given in (tokens, tokens.in_groups([9, 20, 50, 90])):
-        routed, kept = routed_from(given, factors_for(given, names=names)), []
-        out = expert_fallback.run(routed, silu, kept)
+        routed = routed_from(given, factors_for(given, names=names))
+        out, kept = expert_fallback.run(routed, silu, saves=True)
         needs = [tensor is not None and tensor.is_floating_point() for tensor in routed.tensors()]
-        found = expert_backward.gradients(routed, silu, out, [] if recompute else kept, as_routed(*needs))
+        found = expert_backward.gradients(routed, silu, out, None if recompute else kept, as_routed(*needs))
         assert [one.shape for one in found] == [one.shape for one in compress(routed.tensors(), needs)]
 
 

@@ -25,7 +25,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from cutlass_glu import Experts, backend, moe
-from cutlass_glu._engine.backend import current_backend
 from cutlass_glu._ops import schemas
 
 each_recompute = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recompute"])
@@ -70,11 +69,17 @@ def test_the_schemas_are_those_that_programs_have_stored():
 def test_opcheck(experts_device, layout):
     given = mixture(experts_device, tokens=9, k=16, n=8, h=24).merged(layout)
     given = given.changed(by_k, WEIGHTS).in_groups([2, 2, 5, 8]) if layout else given
+    whole = (
+        given.in_groups([2, 2, 5, 9]) if layout else given
+    )  # A spare row of the branches may hold anything.
     arguments = op_arguments(given.trainable(), layout)
     assert {*torch.library.opcheck(schemas.experts, arguments).values()} == {"SUCCESS"}
+    assert {*torch.library.opcheck(schemas.saving_experts, op_arguments(whole, layout)).values()} == {
+        "SUCCESS"
+    }
     tensors = [*op_arguments(given)[:14]]
     needs = [tensor is not None and tensor.is_floating_point() for tensor in tensors]
-    arguments = torch.randn(9, 24).to(given.x), tensors, "gelu", layout, needs, []
+    arguments = torch.randn(9, 24).to(given.x), tensors, "gelu", layout, needs, None, None
     assert {*torch.library.opcheck(schemas.expert_gradients, arguments).values()} == {"SUCCESS"}
 
 
@@ -160,18 +165,18 @@ def test_a_dispatch_mode_sees_one_op_each_way(experts_device):
     with Recorder() as recorder:
         leaves.run().backward(dout)
     ops = [op for op in recorder.seen if not op.is_view]
-    assert ops == [schemas.experts, schemas.expert_gradients]
+    assert ops == [schemas.saving_experts, schemas.expert_gradients]
     assert_same(leaves.w.grad, step(given, dout)["w"])
 
 
-def test_a_profile_names_the_op_and_shows_training_as_it_is():
+def test_a_profile_names_the_op():
     def ours(given):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
             given.run()
         return [event.name for event in profiler.events() if event.name.startswith("cutlass_glu")]
 
     assert "cutlass_glu::_experts" in ours(mixture())
-    assert not ours(mixture().trainable())
+    assert "cutlass_glu::_saving_experts" in ours(mixture().trainable())
 
 
 @each_half
@@ -209,7 +214,8 @@ def test_autocast_leaves_float64_alone():
 
 @pytest.mark.parametrize("layout", [None, "gate_last"])
 @pytest.mark.parametrize("names", [[], ["x"], ["w"], ["down"], ["b"], ["down_bias"], None], ids=str)
-def test_the_flop_counter_counts_the_loop_and_the_branches_again(layout, names):
+@each_recompute
+def test_the_flop_counter_counts_the_loop_and_any_branches_again(layout, names, recompute):
     def flops(function):
         with FlopCounterMode(display=False) as counter:
             out = function()
@@ -219,10 +225,9 @@ def test_the_flop_counter_counts_the_loop_and_the_branches_again(layout, names):
     given = mixture(dtype=torch.float32)
     partners = {"w": ["w", "v"], "b": ["b", "c"]} if layout else {}
     split = given.trainable(names and partners.get(names[0], names))
-    again = 0 if names in ([], ["down_bias"]) else 2 * 192 * 2 * 48 * 64
-    assert flops(lambda: given.merged(layout).trainable(names).run(layout=layout)) == again + flops(
-        lambda: loop(split)
-    )
+    again = 0 if names in ([], ["down_bias"]) or not recompute else 2 * 192 * 2 * 48 * 64
+    ours = flops(lambda: given.merged(layout).trainable(names).run(layout=layout, recompute=recompute))
+    assert ours == again + flops(lambda: loop(split))
 
 
 @each_recompute
@@ -310,8 +315,7 @@ def test_no_more_than_the_branches_is_kept_beside_the_inputs(experts_device, lay
     for given, rows in ((tokens.trainable(), 192), (tokens.in_groups([9, 20, 50, 90]).trainable(), 96)):
         saved = saved_by(lambda given=given: given.run(layout=layout))
         others = [t for t in saved if not any(t is own for own in given)]
-        expected = 0 if current_backend() == "dual_gemm" else 2 * rows * 48
-        assert sum(t.untyped_storage().nbytes() for t in others) == expected * given.x.itemsize
+        assert sum(t.untyped_storage().nbytes() for t in others) == 2 * rows * 48 * given.x.itemsize
 
 
 # In multiples of one projection's products: the forward has three.
@@ -357,14 +361,14 @@ def test_a_checkpoint_whose_passes_are_not_watched_alike(experts_device, is_watc
     assert distance(leaves.w.grad, step(given, dout, lambda own: twice(own.x, own))["w"].double()) < 0.02
 
 
-def test_a_checkpoint_that_recomputes_under_another_backend():
-    given = tiny()
+def test_a_checkpoint_that_recomputes_under_another_backend(experts_device):
+    """On a GPU, the fallback's backward then reads the branches that the kernels made."""
+    given = mixture(experts_device)
     leaves = given.trainable()
     with backend("fallback"):
         out = checkpoint(lambda _: leaves.run(), leaves.x, use_reentrant=False)
-    with backend("dual_gemm"):
-        out.sum().backward()
-    assert_same(leaves.w.grad, step(given, torch.ones_like(out))["w"])
+    out.sum().backward()
+    assert distance(leaves.w.grad, step(given, torch.ones_like(out))["w"].double()) < 0.01
 
 
 class Halved(torch.Tensor):

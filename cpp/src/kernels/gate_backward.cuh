@@ -13,23 +13,6 @@ constexpr int kLanes = 32, kRowsAtOnce = 8;
 template <class Element>
 using Sum = typename MathFor<Element>::Scalar;
 
-// Past the end of the row, the last element repeats. Packed, since unpacking here would wait for the load.
-template <class Element>
-__device__ uint4 load(const Branch& matrix, int64_t row, int64_t first, int count) {
-  const Element* data = static_cast<const Element*>(matrix.data) + row * matrix.row_stride;
-  if (count == kWidth<Element> && is_vectorisable<Element>(matrix)) {
-    return *reinterpret_cast<const uint4*>(data + first);
-  }
-  Vector<Element> vector;
-  data += first * matrix.column_stride;
-#pragma unroll
-  for (int i = 0; i < kWidth<Element>; ++i) {
-    vector[i] = *data;
-    if (i + 1 < count) data += matrix.column_stride;
-  }
-  return reinterpret_cast<const uint4&>(vector);
-}
-
 template <class Element>
 __device__ void store(const Vector<Element>& vector, const Target& target, int64_t row, int64_t first,
                       int count) {

@@ -1,10 +1,9 @@
-#include <cutlass/numeric_conversion.h>
-
 #include <algorithm>
 
 #include "experts.h"
 #include "kernels/elementwise.cuh"
 #include "kernels/large_launch.cuh"
+#include "kernels/sm90/choice_weights.cuh"
 #include "kernels/sm90/early_start.cuh"
 #include "kernels/sorting.cuh"
 
@@ -13,19 +12,6 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kBatch = 8;  // Rows that a thread has on their way at once.
-
-__device__ float weight_at(const ChoiceSum& sum, int pair) {
-  switch (sum.weight_scalar) {
-    case Scalar::kFloat16:
-      return float(cutlass::half_t::bitcast(__ldcg(static_cast<const uint16_t*>(sum.weights) + pair)));
-    case Scalar::kBFloat16:
-      return float(cutlass::bfloat16_t::bitcast(__ldcg(static_cast<const uint16_t*>(sum.weights) + pair)));
-    case Scalar::kFloat32:
-      return __ldcg(static_cast<const float*>(sum.weights) + pair);
-    default:
-      return float(__ldcg(static_cast<const double*>(sum.weights) + pair));
-  }
-}
 
 // A lane's choice, of 32 from `first` on.
 struct Choice {
@@ -36,7 +22,7 @@ struct Choice {
     const int index = first + threadIdx.x % 32;
     if (index >= sum.top_k) return;
     const int pair = token * sum.top_k + index;
-    row = __ldcg(sum.row_of_pair + pair), weight = weight_at(sum, pair);
+    row = __ldcg(sum.row_of_pair + pair), weight = weight_at(sum.weights, pair);
   }
 };
 
@@ -68,8 +54,7 @@ __global__ void __launch_bounds__(kThreads, 8) sum_choices(const __grid_constant
     for (int i = 0; i < kBatch; ++i) {
       // The weight of an absent choice may be NaN.
       const float weight = __shfl_sync(kAllLanes, choice.row == kNoRow ? 0 : choice.weight, first + i);
-      const auto& values = reinterpret_cast<const Vector<Element>&>(units[i]);
-      const Floats wide = cutlass::NumericArrayConverter<float, Element, kWidth<Element>>{}(values);
+      const Floats wide = widened<Element>(units[i]);
 #pragma unroll
       for (int j = 0; j < kWidth<Element>; ++j) total[j] = fmaf(weight, wide[j], total[j]);
     }

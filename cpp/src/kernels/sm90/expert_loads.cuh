@@ -5,10 +5,9 @@
 
 #include "kernels/sm90/expert_tiles.cuh"
 #include "kernels/sm90/pipeline.cuh"
+#include "kernels/sm90/unit_copy.cuh"
 
 namespace cutlass_glu::detail::sm90 {
-
-constexpr int kRowBytes = kTileK * kElementBytes;
 
 template <class Stages, int kTokens, bool kByK>
 class ExpertLoader {
@@ -25,31 +24,29 @@ class ExpertLoader {
     for (int turn = 0;; ++turn) {
       const ExpertTile tile = queue_.take(turn);
       if (tile.rows == 0) break;
-      CUTE_NO_UNROLL
-      for (int k = 0; k < k_; k += kTileK, ++state_) {
+      for_each_stage([&](int part, int k) {
         wait_for_stage();
-        load_box(tile, box, k);
-      }
+        load_box(tile, box, k, boxes_.parts > 1 ? part : box, part == boxes_.parts - 1);
+      });
     }
     if (box == 0) queue_.wanted.arrive();  // The other consumer must learn of the end too.
   }
 
   // By one thread, for rows that are in order. The last box may take in rows of the next expert, or rows that
   // nothing has written. Their results are never stored.
-  CUTLASS_DEVICE void load_tokens(const CUtensorMap& map) {
+  CUTLASS_DEVICE void load_tokens(const CUtensorMap* maps) {
     for (int turn = 0;; ++turn) {
       const ExpertTile tile = queue_.take(turn);
       if (tile.rows == 0) return;
-      CUTE_NO_UNROLL
-      for (int k = 0; k < k_; k += kTileK, ++state_) {
+      for_each_stage([&](int part, int k) {
         uint64_t* full = barriers_.acquire(state_, round_up<int>(tile.rows, kTokenBox) * kRowBytes);
         CUTE_UNROLL
         for (int row = 0; row < kTokens; row += kTokenBox) {
           if (row >= tile.rows) break;
-          cute::SM90_TMA_LOAD_2D::copy(&map, full, uint64_t(Hint::EVICT_NORMAL),
+          cute::SM90_TMA_LOAD_2D::copy(maps + part, full, uint64_t(Hint::EVICT_NORMAL),
                                        stages_.x[state_.index()][row], k, tile.first_row + row);
         }
-      }
+      });
     }
   }
 
@@ -71,13 +68,12 @@ class ExpertLoader {
       });
       if (tile.rows == 0) break;
 
-      // The sized form of cp.async takes several times the instructions, so only the end of K has it.
       int k = 0;
       const auto fill_stage = [&](auto width, uint32_t column, auto... bytes) {
         const uint32_t target =
-            cute::cast_smem_ptr_to_uint(stages_.x[state_.index()][own_row]) + 16 * (unit ^ own_row % 8);
+            cute::cast_smem_ptr_to_uint(stages_.x[state_.index()]) + swizzled_offset(own_row, unit);
         wait_for_stage();
-        if (warp < 2 && cute::elect_one_sync()) load_box(tile, warp, k);
+        if (warp < 2 && cute::elect_one_sync()) load_box(tile, warp, k, warp, true);
         CUTE_UNROLL
         for (int i = 0; i < width / kTokenStep; ++i) {
           copy_unit(target + i * kTokenStep * kRowBytes, units + uint32_t{row_starts[i] + column}, bytes...);
@@ -95,7 +91,6 @@ class ExpertLoader {
       }
     }
     if (threadIdx.x == 0) queue_.wanted.arrive();
-    asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
  private:
@@ -103,32 +98,31 @@ class ExpertLoader {
   static constexpr int kNotice =
       6 * kTileK;  // About as long as it takes to claim a tile and find its tokens.
 
+  template <class Fill>
+  CUTLASS_DEVICE void for_each_stage(Fill fill) {
+    CUTE_NO_UNROLL
+    for (int part = 0; part < boxes_.parts; ++part) {
+      CUTE_NO_UNROLL
+      for (int k = 0; k < k_; k += kTileK, ++state_) fill(part, k);
+    }
+  }
+
   CUTLASS_DEVICE void wait_for_stage() const { barriers_.empty[state_.index()].wait(state_.phase()); }
   CUTLASS_DEVICE uint64_t* full_barrier() const {
     return reinterpret_cast<uint64_t*>(&barriers_.full[state_.index()]);
   }
 
   // The first box's thread also says when the next tile is wanted.
-  CUTLASS_DEVICE void load_box(const ExpertTile& tile, int box, int k) const {
+  CUTLASS_DEVICE void load_box(const ExpertTile& tile, int box, int k, int map, bool is_last_part) const {
     // Before the load, so that no consumer can finish this tile and wait for the phase after.
-    if (box == 0 && k == notice_) queue_.wanted.arrive();
+    if (box == 0 && is_last_part && k == notice_) queue_.wanted.arrive();
     // What is read once should not push the activations out of L2.
     const auto hint = static_cast<uint64_t>(tile.is_alone ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
     const int row = tile.column * boxes_.scale + box * boxes_.second;
     barriers_.full[state_.index()].arrive_and_expect_tx(boxes_.rows * kRowBytes);
-    cute::SM90_TMA_LOAD_3D::copy(&boxes_.maps[box], full_barrier(), hint,
+    cute::SM90_TMA_LOAD_3D::copy(&boxes_.maps[map], full_barrier(), hint,
                                  stages_.weights[state_.index()][box], kByK ? row : k, kByK ? k : row,
                                  tile.expert);
-  }
-
-  CUTLASS_DEVICE static void copy_unit(uint32_t target, const uint4* source) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
-  }
-
-  // The rest of the unit is zeroed.
-  CUTLASS_DEVICE static void copy_unit(uint32_t target, const uint4* source, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
-                 : "memory");
   }
 
   Stages& stages_;

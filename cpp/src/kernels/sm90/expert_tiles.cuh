@@ -13,10 +13,10 @@ namespace cutlass_glu::detail::sm90 {
 constexpr int kTokenStep = 16;
 
 // Calls `body` with the narrowest width that holds `rows`, as a constant.
-template <int kTokens, int kWidth = kTokenStep, class Body>
+template <int kTokens, int kStep = kTokenStep, int kWidth = kStep, class Body>
 CUTLASS_DEVICE void with_width(int rows, Body body) {
   if constexpr (kWidth < kTokens) {
-    if (rows > kWidth) return with_width<kTokens, kWidth + kTokenStep>(rows, body);
+    if (rows > kWidth) return with_width<kTokens, kStep, kWidth + kStep>(rows, body);
   }
   body(cute::Int<kWidth>{});
 }
@@ -71,7 +71,7 @@ struct TileQueue {
   }
 };
 
-template <int kTokens, bool kIsUp>
+template <int kTokens, bool kMayGather>
 class TileScheduler {
  public:
   struct Storage {
@@ -96,6 +96,22 @@ class TileScheduler {
     const bool exists = index < storage_.tiles_before[groups_.routes.experts];
     publish(queue, turn, exists ? locate(index) : ExpertTile{});
     return exists;
+  }
+
+  // By one warp, once this block's tiles have been laid out.
+  CUTLASS_DEVICE void prefetch_upcoming() const {
+    constexpr int kPieceBytes = 16384;
+    const Upcoming& upcoming = groups_.upcoming;
+    const int tiles = storage_.tiles_before[groups_.routes.experts];
+    if (lane() * kPieceBytes >= upcoming.block_bytes) return;
+    const unsigned offset = (lane() * gridDim.x + blockIdx.x) * kPieceBytes;
+    const unsigned size = min(upcoming.expert_bytes, int64_t{INT32_MAX});
+    const unsigned tile = offset / size * tile_columns_, within = offset % size;
+    if (tile >= tiles) return;
+    const char* weights =
+        static_cast<const char*>(upcoming.data) + expert_of_tile(tile) * upcoming.expert_bytes;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights + within),
+                 "r"(min(unsigned{kPieceBytes}, size - within)));
   }
 
  private:
@@ -134,7 +150,7 @@ class TileScheduler {
     for (int i = 0; i < kRounds; ++i)
       ranks[i] = 32 * i < routes.pairs ? take_next(counts, experts[i]) : kNoRow;
     running_sums(storage_.starts, routes.experts, [&](int expert) { return counts[expert]; });
-    if constexpr (kIsUp) {
+    if constexpr (kMayGather) {
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {
         const int pair = 32 * i + lane();
@@ -145,14 +161,19 @@ class TileScheduler {
     }
   }
 
-  // An expert's rows are split evenly over its tiles, so that none gets a sliver.
-  CUTLASS_DEVICE ExpertTile locate(int index) const {
+  CUTLASS_DEVICE int expert_of_tile(int index) const {
     int expert = 0;
 #pragma unroll
     for (int step = kMaxExperts / 2; step > 0; step /= 2) {
       const int other = expert + step;
       if (other < groups_.routes.experts && storage_.tiles_before[other] <= index) expert = other;
     }
+    return expert;
+  }
+
+  // An expert's rows are split evenly over its tiles, so that none gets a sliver.
+  CUTLASS_DEVICE ExpertTile locate(int index) const {
+    const int expert = expert_of_tile(index);
     const unsigned rows = rows_of(expert), parts = ceil_div<unsigned>(rows, kTokens);
     const unsigned local = index - storage_.tiles_before[expert];
     const unsigned band = local / tile_columns_ / kBandHeight * kBandHeight;
@@ -169,7 +190,7 @@ class TileScheduler {
   }
 
   CUTLASS_DEVICE void publish(TileQueue<kTokens>& queue, int turn, ExpertTile tile) const {
-    constexpr int kRounds = kIsUp ? kTokens / 32 : 0;
+    constexpr int kRounds = kMayGather ? kTokens / 32 : 0;
     int tokens[kTokens / 32] = {};
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {

@@ -1,53 +1,91 @@
 // One warpgroup's product of two boxes of weights with as many tokens as a tile has.
 #pragma once
 
+#include "kernels/epilogue.cuh"
 #include "kernels/sm90/expert_tiles.cuh"
 #include "kernels/sm90/pipeline.cuh"
 
 namespace cutlass_glu::detail::sm90 {
 
-// Instructions is a tuple, with a wgmma for each multiple of kTokenStep up to kTokens.
-template <class Instructions, int kTokens>
+// The two consumers take the tensor cores in turn.
+struct Turns {
+  cutlass::arch::ClusterBarrier barriers[2];
+
+  CUTLASS_DEVICE void init() {
+    for (auto& barrier : barriers) barrier.init(4);
+  }
+
+  // `turn` counts the block's tiles.
+  CUTLASS_DEVICE void wait(int consumer, int turn) const {
+    if (turn > 0) barriers[consumer].wait((turn - 1) / 2 % 2);
+  }
+
+  CUTLASS_DEVICE void pass(int consumer) const {
+    if (read_lane() == 0) barriers[1 - consumer].arrive();
+  }
+};
+
+// Instructions is a tuple of wgmmas, whose widths rise in equal steps to kTokens. If it kIsRagged, x is
+// stored by K, and the last stage is filled only as far as the instructions that K reaches.
+template <class Instructions, int kTokens, bool kIsRagged = false>
 struct FlexibleMainloop {
   static constexpr int kHalf = kTokens / 2;  // Of the accumulators, for each box.
+  static constexpr int kStep = kTokens / cute::tuple_size_v<Instructions>;
 
-  // Adds k_tiles >= 1 stages to the first `rows` tokens of each half. `rows` must be known to be the same
-  // across the warp. `all_issued` runs as soon as the tensor cores need nothing more from this warpgroup.
+  // Adds the stages of a K of `depth` >= 1 to the first `rows` tokens of each half. Both must be known to be
+  // the same across the warp. `all_issued` runs once the tensor cores need nothing more from this warpgroup.
   template <class Stages, class Callback>
   CUTLASS_DEVICE static void run(int rows, Stages& stages, float (&accumulators)[kTokens],
                                  typename Stages::Barriers& barriers, typename Stages::State& state,
-                                 int k_tiles, Callback all_issued) {
+                                 int depth, Callback all_issued) {
     // Descriptors do not depend on the width, and CuTe is slow to compile for each.
     const auto thread = cute::make_tiled_mma(InstructionFor<kTokens>{}).get_slice(0);
     const auto a = thread.make_fragment_A(thread.partition_A(stages.weight_tensor()));  // (1, box, k, stage)
-    const auto b = thread.make_fragment_B(thread.partition_B(stages.x_tensor()));
+    const auto b = thread.make_fragment_B(thread.partition_B(stages.template x_tensor<kIsRagged>()));
     const auto release = [&](int stage) {
       if (threadIdx.x % 32 == 0) barriers.empty[stage].arrive();
     };
 
-    with_width<kTokens>(rows, [&](auto width) {
+    with_width<kTokens, kStep>(rows, [&](auto width) {
       constexpr int kWidth = decltype(width)::value;
       int previous = -1;
-      CUTE_NO_UNROLL
-      do {
+      const auto add_stage = [&](auto issue_all) {
         const int stage = state.index();
         barriers.full[stage].wait(state.phase());
-        cute::warpgroup_arrive();
-        CUTE_UNROLL
-        for (int k = 0; k < cute::size<2>(a); ++k) {
+        issue_all([&](int k) {
           CUTE_UNROLL
           for (int box = 0; box < 2; ++box) {
             multiply<kWidth>(a(0, box, k, stage), b(0, 0, k, stage), accumulators + box * kHalf,
                              cute::make_int_sequence<kWidth / 2>{});
           }
-        }
-        cute::warpgroup_commit_batch();
+        });
         // One batch stays in flight, so that the tensor cores have work while the next is issued.
         cute::warpgroup_wait<1>();
         if (previous >= 0) release(previous);
         previous = stage;
         ++state;
-      } while (--k_tiles > 0);
+      };
+      const auto whole = [&](auto issue) {
+        cute::warpgroup_arrive();
+        CUTE_UNROLL
+        for (int k = 0; k < cute::size<2>(a); ++k) issue(k);
+        cute::warpgroup_commit_batch();
+      };
+      if constexpr (kIsRagged) {
+        CUTE_NO_UNROLL
+        for (; depth > kTileK; depth -= kTileK) add_stage(whole);
+        add_stage([&](auto issue) {
+          int k = 0;
+          CUTE_NO_UNROLL
+          do {
+            cute::warpgroup_arrive(), issue(k), cute::warpgroup_commit_batch();
+          } while (++k * kInstructionK < depth);
+        });
+      } else {
+        CUTE_NO_UNROLL
+        do add_stage(whole);
+        while ((depth -= kTileK) > 0);
+      }
       all_issued();
       cute::warpgroup_wait<0>();
       CUTE_UNROLL
@@ -60,8 +98,10 @@ struct FlexibleMainloop {
   }
 
  private:
+  static constexpr int kInstructionK = 16;
+
   template <int kWidth>
-  using InstructionFor = cute::tuple_element_t<kWidth / kTokenStep - 1, Instructions>;
+  using InstructionFor = cute::tuple_element_t<kWidth / kStep - 1, Instructions>;
 
   template <int kWidth, int... kIndices>
   CUTLASS_DEVICE static void multiply(uint64_t a, uint64_t b, float* sums, cute::int_sequence<kIndices...>) {

@@ -54,7 +54,11 @@ struct Pipeline {
     }
   };
 
-  CUTLASS_DEVICE auto x_tensor() { return view<kXRows>(&x[0][0][0]); }
+  // With kXByK, x is a stack of square boxes too.
+  template <bool kXByK = false>
+  CUTLASS_DEVICE auto x_tensor() {
+    return view<kXRows, kXByK>(&x[0][0][0]);
+  }
   CUTLASS_DEVICE auto weight_tensor() { return view<kParts * kPartRows, kByK>(&weights[0][0][0][0]); }
 
  private:

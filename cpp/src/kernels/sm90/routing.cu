@@ -45,7 +45,7 @@ __device__ void publish(const Routing& routing, const int* starts) {
   if (blockIdx.x > 0) return;
   for (int i = threadIdx.x; i <= routing.routes.experts; i += blockDim.x)
     routing.routes.starts[i] = starts[i];
-  if (threadIdx.x < 2) routing.counters[threadIdx.x * kCounterSpacing] = 0;
+  if (threadIdx.x < kCounters) routing.counters[threadIdx.x * kCounterSpacing] = 0;
 }
 
 __global__ void __launch_bounds__(kMaxThreads) count_pairs(const __grid_constant__ Routing routing) {
@@ -88,7 +88,8 @@ __global__ void __launch_bounds__(kMaxThreads) place_pairs(const __grid_constant
   publish(routing, starts);
   for_own_pairs(routes, [&](int64_t pair, int expert) {
     const int rank = take_next(own, expert), row = expert == kNoExpert ? kNoRow : starts[expert] + rank;
-    if (row != kNoRow && routes.token_of_row) routes.token_of_row[row] = int(pair) / routes.top_k;
+    if (row != kNoRow) routes.token_of_row[row] = int(pair) / routes.top_k;
+    if (row != kNoRow && routes.pair_of_row) routes.pair_of_row[row] = pair;
     if (pair < routes.pairs) routes.row_of_pair[pair] = row;
   });
 }

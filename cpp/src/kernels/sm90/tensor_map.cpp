@@ -78,7 +78,7 @@ Inputs inputs_of(const Operands& operands, const Extents& extents, const Plan& p
   Inputs inputs{{input(operands.x, extents.m, extents.k, plan.tile_m / plan.kernel->cluster.n, false)},
                 static_cast<int>(ceil_div<int64_t>(extents.k, kTileK))};
   if (is_by_k(plan.kernel->pass)) {
-    inputs.each[kW].map = make_map(operands.w, extents.k, extents.n, kTileK, kTileK);
+    inputs.each[kW].map = make_square_map(operands.w, extents.k, extents.n);
     inputs.each[kW].rows = extents.n;
   } else {
     inputs.each[kW] = input(operands.w, extents.n, w_columns, plan.tile_n, plan.streams_weights);
@@ -104,7 +104,7 @@ Inputs make_low_rank_inputs(const Problem& problem, const Plan& plan) {
 WeightBoxes make_weight_boxes(const Problem& problem, const Plan& plan) {
   const Groups& groups = problem.groups;
   const int count = weight_count(problem.pass), rows = plan.tile_n * count / 2,
-            scale = groups.interleaves ? 2 : 1;
+            scale = groups.interleaves ? count : 1;
   const int64_t n = problem.extents.n * scale, k = problem.extents.k;
   const auto map = [&](const Operand& weight, int64_t expert_stride) {
     const Stack stack{problem.extents.experts, expert_stride};
@@ -112,13 +112,20 @@ WeightBoxes make_weight_boxes(const Problem& problem, const Plan& plan) {
                                  : make_map(weight, n, k, rows, kTileK, promotion_for(plan), stack);
   };
   const CUtensorMap first = map(problem.operands.w, groups.w_stride);
-  if (count == 1 || groups.interleaves) return {{first, first}, rows, scale, rows};
-  return {{first, map(problem.operands.v, groups.v_stride)}, rows, scale, 0};
+  const bool has_v = problem.operands.v.data && !(count == 2 && groups.interleaves);
+  if (!has_v) return {{first, first}, rows, scale, rows, 1};
+  return {{first, map(problem.operands.v, groups.v_stride)}, rows, scale, count == 2 ? 0 : rows, 3 - count};
 }
 
-CUtensorMap make_token_map(const Problem& problem, int box_rows) {
-  const int64_t spare = weight_count(problem.pass) == 1 ? kSpareRows : 0;
-  return make_map(problem.operands.x, problem.extents.m + spare, problem.extents.k, box_rows, kTileK);
+CUtensorMap make_token_map(const Problem& problem, int box_rows, int part) {
+  const Operand& x = problem.operands.x;
+  const int64_t spare = is_expert_down(problem.pass) ? kSpareRows : 0;
+  return make_map({part == 0 ? x.data : problem.groups.second_x, x.stride}, problem.extents.m + spare,
+                  problem.extents.k, box_rows, kTileK);
+}
+
+CUtensorMap make_square_map(const Operand& matrix, int64_t rows, int64_t columns) {
+  return make_map(matrix, rows, columns, kTileK, kTileK);
 }
 
 CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_rows, int box_columns) {

@@ -43,13 +43,17 @@ struct WeightBoxes {
   CUtensorMap maps[2];  // Their third coordinate is the expert.
   int rows;             // Of the weight, in each box.
   int scale, second;    // For a tile at column c of y, the boxes start at scale c, and `second` rows later.
+  int parts;            // Of K. A down pass with a v has two, and each takes both boxes from its own map.
 };
 
 WeightBoxes make_weight_boxes(const Problem& problem, const Plan& plan);
 
-// For the rows of x in a grouped pass. Those of the down pass have kSpareRows more, so that no box needs
-// zeros.
-CUtensorMap make_token_map(const Problem& problem, int box_rows);
+// For the rows of x in a grouped pass, or of the second x. Those of a down pass have kSpareRows more, so that
+// no box needs zeros.
+CUtensorMap make_token_map(const Problem& problem, int box_rows, int part = 0);
+
+// In square boxes.
+CUtensorMap make_square_map(const Operand& matrix, int64_t rows, int64_t columns);
 
 // For a matrix with aligned rows and the shape of y. Swizzled if a box's row is 32, 64 or 128 bytes long.
 CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_rows, int box_columns);
