@@ -13,7 +13,7 @@ from cutlass_glu import grouped_mlp, moe
 from cutlass_glu._bench.reference import Judge, gated
 from cutlass_glu._codegen.tiles import Pass
 from cutlass_glu._engine import groups
-from cutlass_glu._engine.backend import current_backend
+from cutlass_glu._engine.backend import current_backend, forced_kernel
 
 WEIGHTS = ("w", "v", "down")
 
@@ -73,9 +73,15 @@ def by_k(weight):
 
 def stored_for(purpose, given):
     """So that its GEMM is that pass's."""
-    return given.changed(
-        by_k, {Pass.EXPERT_UP_BY_K: ["w", "v"], Pass.EXPERT_DOWN_BY_K: ["down"]}.get(purpose, [])
-    )
+    names = {Pass.EXPERT_UP_BY_K: ["w", "v"], Pass.EXPERT_DOWN_BY_K: ["down"], Pass.EXPERT_BRANCHES: ["down"]}
+    return given.changed(by_k, names.get(purpose, []))
+
+
+@contextmanager
+def forced_in_both_passes(kernel):
+    """The forcing is this thread's, so the backward must run here too."""
+    with forced_kernel(kernel), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 def mixture(

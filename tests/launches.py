@@ -13,7 +13,7 @@ from cutlass_glu._engine.backend import forced_kernel
 from cutlass_glu._engine.library import native
 from cutlass_glu._gates.definition import find_activation
 from cutlass_glu._spec.layer import Layer
-from cutlass_glu._spec.routed import Routed, as_routed
+from cutlass_glu._spec.routed import Routed
 
 K = 512  # Enough for the widest split.
 
@@ -57,8 +57,8 @@ def launch_experts(purpose, pool, m):
     if purpose in EXPERT_PASSES:
         return moe(x, w, v, down, *routing, *biases)
     routed = Routed(Layer(x, w, v, *biases[:2], down, biases[2]), *routing)
-    needs = as_routed(*(tensor is not None and tensor.is_floating_point() for tensor in routed.tensors()))
-    found = experts.gradients(routed, find_activation("silu"), pool[:m, :64], None, needs, "dual_gemm")
+    needs = [tensor is not None and tensor.is_floating_point() for tensor in routed.tensors()]
+    found = experts.gradients(routed, pool[:m, :64], None, needs, "dual_gemm")
     return torch.cat([gradient.flatten() for gradient in found])
 
 

@@ -6,31 +6,35 @@
 namespace cutlass_glu::detail {
 namespace {
 
-// Null unless both have aligned rows of whole units.
-std::array<Operand, 2> branches_of(const OptionalTensor& gates, const OptionalTensor& values, const Tensor& x,
-                                   const Extents& extents) {
-  const auto first = operand_of(gates, x, extents.m, extents.n),
-             second = operand_of(values, x, extents.m, extents.n);
-  if (!first || !second || extents.n % kRowAlignment != 0) return {};
-  return {*first, *second};
+// In the branches that a forward keeps. They lie side by side, in a merged weight's order unless that
+// interleaves.
+std::array<Target, 2> gate_and_value(const Tensor& branches, Layout layout) {
+  const int64_t n = branches.size(1) / 2;
+  const auto half = [&](bool is_last) {
+    return Target{Matrix(branches).columns(is_last * n, n).data(), 2 * n};
+  };
+  return {half(layout == Layout::kGateLast), half(layout != Layout::kGateLast)};
 }
 
-// With `gates` and `values`, it also writes the branches there, a row for each pair in their sorted order.
-OptionalTensor run_experts(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c,
-                           Tensor down, OptionalTensor down_bias, OptionalTensor ids, OptionalTensor weights,
-                           OptionalTensor offsets, OptionalTensor gates, OptionalTensor values, int64_t gate,
-                           int64_t layout, int64_t kernel, bool only_if_faster) try {
+// The output, and if it `saves`, the branches of each pair in their sorted order.
+std::tuple<OptionalTensor, OptionalTensor> run_experts(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b,
+                                                       OptionalTensor c, Tensor down,
+                                                       OptionalTensor down_bias, OptionalTensor ids,
+                                                       OptionalTensor weights, OptionalTensor offsets,
+                                                       int64_t gate, int64_t layout, int64_t kernel,
+                                                       bool saves, bool only_if_faster) try {
   ExpertTensors tensors{x, w, v, b, c, down, down_bias, ids, weights, offsets};
   if (!tensors.have_kernels_ranks_and_dtype()) return {};
   const int index = x.get_device_index();
   const DeviceGuard guard(index);
   const Tensor out = new_like_rows(x, down.size(1));
   Experts layer = tensors.layer(out, gate, Layout(layout));
-  if (gates) {
-    const auto branches = branches_of(gates, values, x, layer.up.extents);
-    decline_if(!branches[0].data);
-    for (int i = 0; i < 2; ++i)
-      layer.up.traffic.writes[i] = {const_cast<void*>(branches[i].data), branches[i].stride};
+  OptionalTensor branches;
+  if (const Extents& extents = layer.up.extents; saves) {
+    decline_if(extents.n % kRowAlignment != 0);
+    branches = new_matrix(x, extents.m, 2 * extents.n, 2 * extents.n);
+    const auto [gates, values] = gate_and_value(*branches, Layout(layout));
+    layer.up.traffic = {{}, {gates, values}};
   }
 
   const GemmLauncher launcher(index, kernel, only_if_faster);
@@ -41,7 +45,8 @@ OptionalTensor run_experts(Tensor x, Tensor w, OptionalTensor v, OptionalTensor 
   const auto run = [&](const Problem& problem) {
     return launcher.run(problem, &problem == &layer.up ? *up_plan : *down_plan);
   };
-  return launch(layer, current_stream(index), run) ? OptionalTensor(out) : std::nullopt;
+  decline_if(!launch(layer, current_stream(index), run));
+  return {out, branches};
 } catch (const Declined&) {
   return {};
 }
@@ -60,8 +65,8 @@ using Gradients = std::tuple<bool, OptionalTensor, OptionalTensor, OptionalTenso
 // `needs` has a bit for each of those.
 Gradients experts_backward(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c,
                            Tensor down, OptionalTensor down_bias, OptionalTensor ids, OptionalTensor weights,
-                           OptionalTensor offsets, OptionalTensor gates, OptionalTensor values, Tensor dout,
-                           int64_t needs, int64_t gate, int64_t layout, int64_t kernel) try {
+                           OptionalTensor offsets, int64_t gate, int64_t layout, int64_t kernel, Tensor dout,
+                           OptionalTensor branches, int64_t needs) try {
   ExpertTensors tensors{x, w, v, b, c, down, down_bias, ids, weights, offsets};
   if (!tensors.have_kernels_ranks_and_dtype()) return {};
   const int index = x.get_device_index();
@@ -72,8 +77,13 @@ Gradients experts_backward(Tensor x, Tensor w, OptionalTensor v, OptionalTensor 
   const int64_t tokens = layer.routing.outputs.count, h = layer.routing.outputs.columns;
   const auto dout_rows = operand_of(dout, x, tokens, h);
   decline_if(!dout_rows || tokens * dout_rows->stride > kMaxGatheredBytes / kElementBytes);
-  const BackwardInputs inputs{layer, Layout(layout), *dout_rows,
-                              branches_of(gates, values, x, layer.up.extents)};
+  BackwardInputs inputs{layer, Layout(layout), *dout_rows, {}};
+  // Any others, as a hook on saved tensors may give, are computed again.
+  const Extents& extents = layer.up.extents;
+  if (extents.n % kRowAlignment == 0 && operand_of(branches, x, extents.m, 2 * extents.n) &&
+      branches->is_contiguous()) {
+    inputs.branches = gate_and_value(*branches, Layout(layout));
+  }
 
   OptionalTensor results[9];
   const auto wanted = [&](int bit, const OptionalTensor& like, bool is_transposed = false) -> void* {
@@ -102,17 +112,15 @@ Gradients experts_backward(Tensor x, Tensor w, OptionalTensor v, OptionalTensor 
 
 }  // namespace
 
-#define EXPERT_TENSORS                                                                    \
-  "Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor down, Tensor? down_bias, " \
-  "Tensor? expert_ids, Tensor? expert_weights, Tensor? offsets, "
-
 STABLE_TORCH_LIBRARY_FRAGMENT(cutlass_glu, library) {
-  library.def("_run_experts(" EXPERT_TENSORS
-              "Tensor(a!)? gates, Tensor(b!)? values, int gate, int layout, int kernel, bool only_if_faster) "
-              "-> Tensor?");
-  library.def("_experts_backward(" EXPERT_TENSORS
-              "Tensor? gates, Tensor? values, Tensor dout, int needs, int gate, int layout, int kernel) -> "
-              "(bool, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)");
+  const std::string layer =
+      "(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor down, Tensor? down_bias, "
+      "Tensor? expert_ids, Tensor? expert_weights, Tensor? offsets, int gate, int layout, int kernel, ";
+  library.def(("_run_experts" + layer + "bool saves, bool only_if_faster) -> (Tensor?, Tensor?)").c_str());
+  library.def(("_experts_backward" + layer +
+               "Tensor dout, Tensor? branches, int needs) -> "
+               "(bool, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)")
+                  .c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(cutlass_glu, CUDA, library) {

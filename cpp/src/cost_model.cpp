@@ -173,6 +173,8 @@ double multistage_time(const Plan& plan, const Work& work, const Device& device)
   return kMultistageLaunch + overlapped(work.rounds * tile, work.memory);
 }
 
+constexpr double kPerRowLoaded = 1.3e-3;  // From L2, in a step of the experts' kernels.
+
 // How many experts are likely to have any rows, if each pair chooses at random.
 double chosen_experts(const Extents& extents) {
   return extents.experts * (1 - std::pow(1 - 1.0 / extents.experts, extents.m));
@@ -183,25 +185,26 @@ double chosen_experts(const Extents& extents) {
 double grouped_time(const Plan& plan, const Extents& extents, const Device& device, double chosen) {
   constexpr double kShares[] = {0.3, 0.55, 0.75, 0.95, 1.3, 2.15};  // Of the mean, for as many experts each.
   constexpr double kGroupedLatency = 1.1, kIssue = 0.12;
-  constexpr double kPerRowLoaded = 1.3e-3, kPerTile = 0.1;
+  constexpr double kPerTile = 0.1;
   constexpr double kStartPerToken =
       0.014;  // A larger tile has more code to fetch, and a longer last epilogue.
 
   const Kernel& kernel = *plan.kernel;
+  const Cluster cluster = kernel.cluster;
   const double steps = ceil_div<int64_t>(extents.k, kernel.tile_k),
                weight_rows = weight_count(kernel.pass) * plan.tile_n;
   double parts = 0, busy = 0;  // For the average expert and one column of tiles.
   for (const double share : kShares) {
     const double rows = std::max(1.0, share * extents.m / chosen),
-                 own_parts = std::ceil(rows / kernel.tile_m);
+                 own_parts = std::ceil(rows / kernel.tile_m / cluster.m) * cluster.m;
     const double width = std::ceil(rows / 16) * 16 / own_parts;
     const double products = kPerProduct * 64 * width / wgmma_rate(device);
-    const double step =
-        overlapped(products, kPerRowLoaded * (weight_rows + width), kIssue, kGroupedLatency / kernel.stages);
+    const double step = overlapped(products, kPerRowLoaded * (weight_rows / cluster.m + width / cluster.n),
+                                   kIssue, kGroupedLatency / kernel.stages);
     parts += own_parts / std::size(kShares),
         busy += own_parts * (steps * step + kPerTile) / std::size(kShares);
   }
-  const double tiles = std::ceil(chosen * parts * plan.tile_columns - 0.01), tile = busy / parts;
+  const double tiles = std::ceil(chosen * parts * plan.tile_columns * cluster.n - 0.01), tile = busy / parts;
   const double memory = memory_time(
       chosen * weight_count(kernel.pass) * extents.n * extents.k + double(extents.m) * extents.n, device);
   const auto wave = [&](double count) { return count > 0 ? overlapped(tile, memory * count / tiles) : 0; };
@@ -219,10 +222,13 @@ double grouped_time(const Plan& plan, const Extents& extents, const Device& devi
 }
 
 double ragged_time(const Plan& plan, const Extents& extents, const Device& device) {
-  const double outputs = double(extents.n) * extents.k;
-  const double products =
-      kPerProduct / wgmma_rate(device) * outputs / 2 * extents.m / plan.kernel->tile_k / plan.blocks;
-  return launch_time(plan, device) + overlapped(products, memory_time(extents.experts * outputs, device));
+  const Kernel& kernel = *plan.kernel;
+  const double tiles = double(plan.tile_rows) * plan.tile_columns * kernel.cluster.n;
+  const double step = overlapped(kPerProduct * dual_outputs(kernel) / wgmma_rate(device),
+                                 kPerRowLoaded * (kernel.tile_n + kernel.tile_m / kernel.cluster.n));
+  const double memory = memory_time(double(extents.experts) * extents.n * extents.k, device);
+  return launch_time(plan, device) +
+         overlapped(tiles * extents.m / kernel.tile_k * step / plan.blocks, memory);
 }
 
 // It sorts and gathers x, and each of its steps passes through memory.

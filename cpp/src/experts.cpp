@@ -7,15 +7,6 @@ void send_to(Problem& problem, Target target) {
   problem.output.y = target.data, problem.output.stride = target.stride;
 }
 
-// Between a short up pass and its down pass DRAM would be idle, for about as long as this takes to read.
-Upcoming upcoming_weights(const Problem& down) {
-  const int kBlockBytes = getenv("K_AHEAD") ? atoi(getenv("K_AHEAD")) << 10 : 64 << 10;  // KNOB
-  const int64_t elements = down.extents.n * down.extents.k;
-  const bool is_packed = down.operands.w.stride == (is_by_k(down.pass) ? down.extents.n : down.extents.k) &&
-                         down.groups.w_stride == elements;
-  return {down.operands.w.data, elements * kElementBytes, is_packed ? kBlockBytes : 0};
-}
-
 }  // namespace
 
 void add_tables(Routing& routing, Arena& arena) {
@@ -37,7 +28,6 @@ size_t lay_out(Experts& experts, void* workspace) {
     up.groups.tiles_taken = routing.counters, down.groups.tiles_taken = routing.counters + kCounterSpacing;
   } else {
     routes.row_of_pair = arena.array<int>(routes.pairs);
-    up.groups.upcoming = upcoming_weights(down);
   }
   up.groups.routes = down.groups.routes = routes, sum.row_of_pair = routes.row_of_pair;
 

@@ -102,7 +102,8 @@ class Layouter {
     pass.groups.weighting = weighting_;
 
     const Target y = wanted_.down ? arena_.matrix(rows_, n_) : Target{};
-    pass.traffic = {{inputs_.branches[0], inputs_.branches[1]}, {parts_[0].d_branch, parts_[1].d_branch, y}};
+    pass.traffic = {{operand(inputs_.branches[0]), operand(inputs_.branches[1])},
+                    {parts_[0].d_branch, parts_[1].d_branch, y}};
     if (!inputs_.branches[0].data) recompute_branches(pass.traffic);
     if (wanted_.expert_weights) {
       const int dots_each = ceil_div<int64_t>(n_, kDotColumns);
@@ -122,14 +123,10 @@ class Layouter {
   // Each result is `width` of the weight's `full_width`.
   Problem of_weight(Operand sorted, const void* second, int64_t width, Operand tokens, int64_t token_width,
                     bool tokens_give_rows, std::array<void*, 2> results, int64_t full_width) {
-    Problem problem = tokens_give_rows ? grouped(Pass::kExpertWeights, width, token_width)
-                                       : grouped(Pass::kExpertWeights, token_width, width);
+    Problem problem = grouped(Pass::kExpertWeights, token_width, width);
     Groups& groups = problem.groups;
-    if (tokens_give_rows) {
-      problem.operands = {tokens, sorted, {second, sorted.stride}}, groups.gathers = has_choices_;
-    } else {
-      problem.operands = {sorted, tokens, {}}, groups.second_x = second, groups.gathers_w = has_choices_;
-    }
+    problem.operands = {sorted, tokens, {}}, groups.second_x = second;
+    groups.gathers = has_choices_, groups.transposes = tokens_give_rows;
     groups.w_stride = full_width * token_width;
     for (int i = 0; i < 2; ++i)
       problem.traffic.writes[i] = {results[i], tokens_give_rows ? full_width : token_width};

@@ -79,7 +79,7 @@ struct BackwardInputs {
   Experts layer;  // The forward's, with no workspace.
   Layout layout;
   Operand dout;
-  std::array<Operand, 2> branches;  // With aligned rows of whole units. Null if they were not kept.
+  std::array<Target, 2> branches;  // With aligned rows of whole units. Null if they were not kept.
 };
 
 // The steps, pointed into the arena.

@@ -60,7 +60,7 @@ enum class Pass {
   kExpertDownByK,
   kExpertBranches,  // As kDown, with each row's routing weight, and the parts of that weight's gradient.
   kExpertBranchesByK,
-  // x^T w over each expert's rows, for an x of [m, k] and a w of [m, n]. With a second x or a v, also that.
+  // x^T w over each expert's rows, for an x of [m, k] and a w of [m, n]. A second x gives a second result.
   kExpertWeights,
 };
 
@@ -132,27 +132,19 @@ struct Weighting {
 
 constexpr int kDotColumns = 64;
 
-// The packed weights of the next GEMM, for the chosen experts. They can load while this one ends.
-struct Upcoming {
-  const void* data;
-  int64_t expert_bytes;
-  int block_bytes;  // How much of them each block fetches. It may be 0.
-};
-
 // What a grouped pass has beside the first expert's operands.
 struct Groups {
   Routes routes;
   int* tiles_taken;  // Starts at 0. Without it, blocks take the tiles in turn.
   // From one expert to the next. In kExpertWeights they are the results'.
   int64_t w_stride, v_stride, bias_stride;
-  bool gathers;  // Whether the rows of x are tokens, which the routes must find.
+  bool gathers;  // Whether the routes must find the rows of x, or in kExpertWeights of w, among tokens.
   // Whether gates and values are in alternate columns: those of a w that is stored by K and has no v, or
   // those of the branches' gradients.
   bool interleaves;
-  bool gathers_w = false;          // In kExpertWeights.
+  bool transposes = false;         // In kExpertWeights: whether the results are [n, k].
   const void* second_x = nullptr;  // With the stride of x.
   Weighting weighting = {};
-  Upcoming upcoming = {};
 };
 
 // A merged weight appears here as two operands: the layouts differ only in base pointer and stride.

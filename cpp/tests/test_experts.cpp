@@ -7,6 +7,7 @@
 
 #include "decision.h"
 #include "expect.h"
+#include "experts_backward.h"
 #include "made_up_cards.h"
 #include "validate.h"
 
@@ -15,7 +16,9 @@ namespace {
 using namespace cutlass_glu;
 using namespace cutlass_glu::detail;
 
-constexpr Pass kPasses[] = {Pass::kExpertUp, Pass::kExpertUpByK, Pass::kExpertDown, Pass::kExpertDownByK};
+constexpr Pass kPasses[] = {Pass::kExpertUp,      Pass::kExpertUpByK,    Pass::kExpertDown,
+                            Pass::kExpertDownByK, Pass::kExpertBranches, Pass::kExpertBranchesByK,
+                            Pass::kExpertWeights};
 
 // Validation reads no memory, so any address will do.
 char* address(uintptr_t megabytes) { return reinterpret_cast<char*>(megabytes << 20); }
@@ -90,6 +93,42 @@ void test_the_workspace_holds_its_parts() {
   }
 }
 
+ExpertsBackward backward_of(const ExpertGradients& wanted, bool has_branches, Arena& arena) {
+  const ExpertsArgs args = changed([](auto& given) { given.layout = Layout::kGateLast; });
+  BackwardInputs inputs{validate_inputs(args), args.layout, {address(4), 40}, {}};
+  if (has_branches) inputs.branches = {Target{address(8) + 48, 48}, Target{address(8), 48}};
+  return lay_out(inputs, wanted, arena);
+}
+
+void test_the_backward_has_only_the_steps_that_are_needed() {
+  Arena arena(address(16));
+  ExpertGradients wanted{};
+  wanted.down_bias = address(9);
+  ExpertsBackward steps = backward_of(wanted, false, arena);
+  EXPECT(!steps.up && !steps.branches && !steps.of_down && !steps.of_up && !steps.of_x);
+  wanted.w = address(10);
+  steps = backward_of(wanted, true, arena);
+  EXPECT(!steps.up && steps.branches && !steps.of_down && steps.of_up && !steps.of_x);
+  const Target* halves = steps.of_up->traffic.writes;  // The gate's rows are the last.
+  EXPECT(halves[0].data == address(10) + 2 * 24 * 64 && halves[1].data == address(10));
+  EXPECT(backward_of(wanted, false, arena).up);
+}
+
+void test_the_rows_of_xs_gradient_take_the_place_of_y() {
+  ExpertGradients wanted{};
+  wanted.x = address(9), wanted.down = address(10);
+  Arena measure(nullptr), arena(address(16) + 1);
+  backward_of(wanted, false, measure);
+  const ExpertsBackward steps = backward_of(wanted, false, arena);
+  const auto end_of = [](const Target& matrix, int rows) {
+    return static_cast<char*>(matrix.data) + rows * matrix.stride * kElementBytes;
+  };
+  const Traffic& traffic = steps.branches->traffic;
+  EXPECT(steps.of_x->output.y == traffic.writes[2].data);
+  EXPECT(end_of(traffic.writes[0], 200 + kSpareRows) <= steps.of_x->output.y);
+  EXPECT(end_of(steps.up->traffic.writes[1], 200) <= address(16) + 1 + measure.bytes());
+}
+
 void test_random_plans() {
   std::mt19937 generator(0);
   const auto extent = [&](double bits) {
@@ -102,9 +141,10 @@ void test_random_plans() {
         const Plan plan = best_plan(pass, extents, device).value();
         const int box_rows = plan.tile_n * weight_count(pass) / 2;
         EXPECT(plan.kernel->pass == pass && box_rows % 8 == 0 &&
-               (box_rows == 64 || (box_rows < 64 && !is_by_k(pass))));
+               (box_rows == 64 || (box_rows < 64 && !is_by_k(pass) && pass < Pass::kExpertBranches)));
         EXPECT(plan.blocks > 0 && plan.blocks <= device.sm_count &&
-               int64_t{plan.tile_columns} * plan.tile_n >= extents.n);
+               plan.blocks % plan.kernel->cluster.size() == 0);
+        EXPECT(int64_t{plan.tile_columns} * plan.tile_n * plan.kernel->cluster.n >= extents.n);
         EXPECT(std::isfinite(plan.microseconds) && plan.microseconds > 0);
       }
     }
@@ -128,6 +168,8 @@ int main() {
   test_bad_arguments();
   test_transposed_halves();
   test_the_workspace_holds_its_parts();
+  test_the_backward_has_only_the_steps_that_are_needed();
+  test_the_rows_of_xs_gradient_take_the_place_of_y();
   if (kernels().front().schedule == Schedule::kPingpong)
     test_random_plans(), test_choices();  // Built for Hopper.
   return failures > 0;

@@ -47,6 +47,7 @@ void expect_sound(const Plan& plan, const Extents& extents, const Device& device
       EXPECT(extents.k > (cluster.k - 1) * kernel.tile_k);
       break;
     case Schedule::kGrouped:
+    case Schedule::kRagged:
       EXPECT(extents.experts > 0);
       break;
     case Schedule::kMultistage:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._codegen.activations import Activation
 from .._gates.definition import DEFINED, find_activation, require_current
 from .._spec.layouts import as_rows
-from .._spec.routed import FACTORS, Routed, check_routed
+from .._spec.routed import FACTORS, Routed, as_routed, check_routed
 from .._torch import without_autocast
 from . import expert_backward, expert_fallback, routing
 from .backend import overrides
@@ -20,23 +20,24 @@ from .passes import launch
 _LOW_RANK = "no kernel of the experts takes LoRA's factors; for inference, merge the adapters"
 
 
-def forward(routed: Routed, backend: str) -> Any:
+def forward(routed: Routed, backend: str, saves: bool = False) -> tuple[Tensor, Any]:
+    """The output, and if it `saves`, the branches. The backward of either backend reads those of both."""
     (x, w, v, b, c, down, down_bias, activation, layout, *_), ids, weights, offsets, *_ = routed
     index = GATE_INDICES.get(activation) if x.is_cuda and backend != "fallback" else None
     if index is not None and layout in LAYOUT_INDICES and not routed.factors():
         if activation in DEFINED:
             require_current(activation)
         try:
-            out = OPS["_run_experts"](
-                x, w, v, b, c, down, down_bias, ids, weights, offsets, None, None,
-                index, LAYOUT_INDICES[layout], overrides.kernel, backend == "auto",
+            out, branches = OPS["_run_experts"](
+                x, w, v, b, c, down, down_bias, ids, weights, offsets,
+                index, LAYOUT_INDICES[layout], overrides.kernel, saves, backend == "auto",
             )  # fmt: skip
         except RuntimeError:  # A sparse tensor, for one.
             check_routed(routed)
             raise
         if out is not None:
-            return out
-    return checked_forward(routed, backend, saves=False)[0]
+            return out, branches
+    return _declined(routed, backend, saves)
 
 
 def explain(routed: Routed, backend: str, autocast: Any = None) -> routing.Explanation:
@@ -68,43 +69,44 @@ def _prepared(routed: Routed, activation: Activation, backend: str) -> tuple[Any
     return ready.tensors()[: -len(FACTORS)]
 
 
-def _options(routed: Routed, activation: Activation) -> tuple[Any, ...]:
-    return gate_index(activation), LAYOUT_INDICES[routed.layer.layout], overrides.kernel
-
-
-def checked_forward(routed: Routed, backend: str, saves: bool) -> tuple[Tensor, Any]:
-    """The output, and if it `saves`, the branches. The backward of either backend reads those of both."""
+def _declined(routed: Routed, backend: str, saves: bool) -> tuple[Tensor, Any]:
     check_routed(routed)
     activation = find_activation(routed.layer.activation)
     if tensors := _prepared(routed, activation, backend):
-        branches = routed.new_branches() if saves else None
-        targets = routed.gate_and_value(branches)
-        out = launch("_run_experts", backend, *tensors, *targets, *_options(routed, activation), False)
+        options = gate_index(activation), LAYOUT_INDICES[routed.layer.layout], overrides.kernel, saves, False
+        out, branches = launch("_run_experts", backend, *tensors, *options) or (None, None)
         if out is not None:
             return out, branches
         if backend == "dual_gemm":
             shape = routed.layer.output_shape()
-            _refuse_declined(routed, [shape], routed.layer.n() + shape[-1])
-        del branches, targets
+            _refuse_declined(routed, [shape], (1 + 2 * saves) * routed.layer.n() + shape[-1])
     with without_autocast():
         return expert_fallback.run(routed, activation, saves)
 
 
 def gradients(
-    routed: Routed, activation: Activation, dout: Tensor, branches: Tensor | None, needs: Routed, backend: str
+    routed: Routed, dout: Tensor, branches: Any, needs: Sequence[bool], backend: str
 ) -> list[Tensor]:
-    """The needed ones, in the order of the tensors. `branches` are those that the forward kept, if any."""
-    if tensors := _prepared(routed, activation, backend):
-        rows = as_rows(dout)
-        rows = rows if routing.can_be_gathered(rows) else aligned_copy(rows)
-        bits = sum(1 << place for place, is_needed in enumerate(needs.tensors()) if is_needed)
-        kept = routed.gate_and_value(branches)
-        found = launch(
-            "_experts_backward", backend, *tensors, *kept, rows, bits, *_options(routed, activation)
-        )
-        if found and found[0]:
-            return [gradient for gradient in found[1:] if gradient is not None]
-        if backend == "dual_gemm":
-            shapes = (tensor.shape for tensor in compress(routed.tensors(), needs.tensors()))
-            _refuse_declined(routed, shapes, 5 * routed.layer.n() + routed.layer.x.shape[-1])
-    return expert_backward.gradients(routed, activation, dout, branches, needs)
+    """Those of the tensors that `needs` flags. `branches` are those that the forward kept, if any."""
+    activation = find_activation(routed.layer.activation, is_new_use=False)
+    index = (
+        gate_index(activation) if dout.is_cuda and backend != "fallback" and not routed.factors() else None
+    )
+
+    def by_kernels(tensors: Sequence[Any], rows: Tensor) -> list[Tensor]:
+        bits = sum(1 << place for place, is_needed in enumerate(needs) if is_needed)
+        options = index, LAYOUT_INDICES[routed.layer.layout], overrides.kernel
+        _, *found = launch("_experts_backward", backend, *tensors, *options, rows, branches, bits) or (False,)
+        return [gradient for gradient in found if gradient is not None]
+
+    if index is not None:
+        if found := by_kernels(routed.tensors()[: -len(FACTORS)], rows := as_rows(dout)):
+            return found
+        if tensors := _prepared(routed, activation, backend):
+            if found := by_kernels(tensors, rows if routing.can_be_gathered(rows) else aligned_copy(rows)):
+                return found
+            if backend == "dual_gemm":
+                shapes = (tensor.shape for tensor in compress(routed.tensors(), needs))
+                _refuse_declined(routed, shapes, 5 * routed.layer.n() + routed.layer.x.shape[-1])
+    with without_autocast():  # The backward has the forward's dtype, wherever it is called.
+        return expert_backward.gradients(routed, activation, dout, branches, as_routed(*needs))

@@ -1,6 +1,6 @@
 """The autograd node of experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .. import _torch
-from .._engine import expert_fallback
+from .._engine import expert_fallback, experts
 from .._engine.backend import current_backend
 from .._engine.expert_backward import needs_products
 from .._engine.padding import ALIGNMENT
@@ -46,27 +46,34 @@ def _in_plain_ops(
 
 
 def _keeps_branches(routed: Routed, needs: Sequence[bool]) -> bool:
-    """The kernels read them in 16-byte units. Nothing here may depend on the backend, since a checkpoint's
-    recomputation can have another, and must save the same tensors.
+    """The kernels read them in 16-byte units.
+
+    The backend has no say: a checkpoint's recomputation may have another, and must save the same tensors.
     """
-    has_whole_units = routed.layer.down.dim() == 3 and bool(routed.layer.down.shape[2] % ALIGNMENT == 0)
+    down = routed.layer.down
+    has_whole_units = isinstance(down, Tensor) and down.dim() == 3 and bool(down.shape[2] % ALIGNMENT == 0)
     return has_whole_units and not routed.layer.recompute and needs_products(as_routed(*needs))
 
 
 class Node(torch.autograd.Function):
-    """Takes the arguments of `_experts`."""
+    """Takes the arguments of `_experts`, and then whether the call is watched."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
+    def forward(ctx: Any, *given: Any) -> Any:
+        *arguments, is_watched = given
         *tensors, ctx.activation, ctx.layout, _, backend = arguments
-        # The backward may run on another thread. A graph finds the setting when it runs.
-        ctx.backend = backend or (None if is_traced(tensors) else current_backend())
         routed = as_routed(*arguments)
-        with _torch.without_views(), _torch.without_autocast():
-            if _keeps_branches(routed, ctx.needs_input_grad[: len(tensors)]):
-                out, branches = schemas.saving_experts(*arguments)
-            else:
-                out, branches = schemas.experts(*arguments), None
+        keeps = _keeps_branches(routed, ctx.needs_input_grad[: len(tensors)])
+        if is_watched:
+            # The backward may run on another thread. A graph finds the setting when it runs.
+            backend = backend or (None if is_traced(tensors) else current_backend())
+            with _torch.without_views(), _torch.without_autocast():
+                out, branches = (
+                    schemas.saving_experts(*arguments) if keeps else (schemas.experts(*arguments), None)
+                )
+        else:
+            out, branches = experts.forward(routed, backend, keeps)
+        ctx.backend = backend
         # Autograd refuses to keep a tensor that was made in inference mode.
         inputs = (t.clone() if t is not None and t.is_inference() else t for t in tensors)
         ctx.save_for_backward(*inputs, branches)
@@ -75,9 +82,15 @@ class Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         (dout,), (*tensors, branches) = given, ctx.saved_tensors
-        call = dout, tensors, ctx.activation, ctx.layout, [*ctx.needs_input_grad[: len(tensors)]]
-        is_plain = _needs_plain_ops(dout)
-        found = iter(
-            _in_plain_ops(*call) if is_plain else schemas.expert_gradients(*call, branches, ctx.backend)
-        )
-        return tuple(next(found) if is_needed else None for is_needed in ctx.needs_input_grad)
+        names, needs = (ctx.activation, ctx.layout), [*ctx.needs_input_grad[: len(tensors)]]
+        if _needs_plain_ops(dout):
+            found: Sequence[Tensor] = _in_plain_ops(dout, tensors, *names, needs)
+        elif ctx.backend is None or is_compiling() or is_traced((dout, *tensors)):
+            found = schemas.expert_gradients(dout, tensors, *names, needs, branches, ctx.backend)
+        else:
+            found = experts.gradients(as_routed(*tensors, *names), dout, branches, needs, ctx.backend)
+        each = iter(found)
+        return tuple(next(each) if is_needed else None for is_needed in ctx.needs_input_grad)
+
+
+apply: Callable[..., Tensor] = super(torch.autograd.Function, Node).apply  # As for the dense layer's.

@@ -21,12 +21,8 @@ from .schemas import library
 
 def _run(op: Any, *arguments: Any) -> Any:
     routed = as_routed(*arguments)
-    backend = routed.layer.backend or current_backend()
-    return (
-        experts.forward(routed, backend)
-        if op is schemas.experts
-        else experts.checked_forward(routed, backend, True)
-    )
+    outputs = experts.forward(routed, routed.layer.backend or current_backend(), op is schemas.saving_experts)
+    return outputs[0] if op is schemas.experts else outputs
 
 
 def _fake(op: Any, *arguments: Any) -> Any:
@@ -43,7 +39,7 @@ def _autograd(op: Any, keys: Any, *arguments: Any) -> Any:
         with _torch.below_autograd():
             return op.redispatch(keys & _torch.BELOW_AUTOGRAD, *arguments)
     reason = reason or differentiable.why_plain(arguments)
-    out = plain.run_experts(routed, reason) if reason else expert_gradients.Node.apply(*arguments)
+    out = plain.run_experts(routed, reason) if reason else expert_gradients.apply(*arguments, True)
     return out if op is schemas.experts else (out, None)  # As in a graph that make_fx has traced.
 
 
@@ -68,11 +64,8 @@ def _gradients(dout: Tensor, tensors: Sequence[Any], *options: Any) -> list[Tens
 
     name, layout, needs, branches, backend = options
     models = [torch.empty_like(t, device="meta") for t, need in zip(tensors, needs, strict=True) if need]
-    routed, activation = as_routed(*tensors, name, layout), find_activation(name, is_new_use=False)
-    with _torch.without_autocast():  # The backward has the forward's dtype, wherever it is called.
-        found = experts.gradients(
-            routed, activation, dout, branches, as_routed(*needs), backend or current_backend()
-        )
+    routed = as_routed(*tensors, name, layout)
+    found = experts.gradients(routed, dout, branches, needs, backend or current_backend())
     return [*map(laid_out, found, models)]
 
 

@@ -1,6 +1,6 @@
 """Where every call of experts comes in.
 
-A call that nothing watches and that needs no gradient goes straight to the engine. Any other takes an op.
+As for a dense layer, a call that nothing watches goes straight to the engine, and any other through an op.
 """
 
 import torch
@@ -13,7 +13,7 @@ from .._engine import experts
 from .._engine.backend import current_backend, overrides
 from .._spec.layer import Layer, autocast_dtype, autocast_target, is_dtensor
 from .._spec.routed import Routed, check_routed, check_routed_types
-from . import autocast, plain, schemas
+from . import autocast, expert_gradients, plain, schemas
 from .autograd import is_traced
 
 
@@ -22,16 +22,19 @@ def run(routed: Routed) -> Tensor:
     if (
         is_dynamo_compiling()
         or is_traced((*layer, *others))
-        or (torch.is_grad_enabled() and _torch.any_requires_grad(*layer, *others))
         or layer.w is None
         or layer.down is None
         or _torch.has_function_mode()
         or _torch.is_profiling()
     ):
         return _through_an_op(routed)
+    trains = torch.is_grad_enabled() and _torch.any_requires_grad(*layer, *others)
     if _torch.is_any_autocast_on() and (target := autocast_target(layer.x)):
-        routed = cast(routed, target, is_followed=False)
-    return experts.forward(routed, current_backend())
+        routed = cast(routed, target, is_followed=trains)
+    if trains:
+        options = layer.activation, layer.layout, layer.recompute, current_backend()
+        return expert_gradients.apply(*routed.tensors(), *options, False)
+    return experts.forward(routed, current_backend())[0]
 
 
 def cast(routed: Routed, target: torch.dtype, is_followed: bool) -> Routed:

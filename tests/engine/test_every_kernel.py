@@ -13,6 +13,7 @@ from experts import (
     assert_close,
     assert_step_is_close,
     by_k,
+    forced_in_both_passes,
     framed,
     mixture,
     require_expert_kernels,
@@ -22,7 +23,15 @@ from experts import (
     with_counts,
 )
 from launches import pass_of, require, takes_low_rank
-from support import DENSE_PASSES, EXPERT_PASSES, HALVES, assert_rounded_once, example_gates, kernels_for
+from support import (
+    DENSE_PASSES,
+    EXPERT_GRADIENT_PASSES,
+    EXPERT_PASSES,
+    HALVES,
+    assert_rounded_once,
+    example_gates,
+    kernels_for,
+)
 
 from cutlass_glu._bench.reference import gated
 from cutlass_glu._codegen.tiles import Pass
@@ -66,15 +75,18 @@ def test_a_gemm_of_experts(kernel):
         assert_experts_are_right(kernel, dtype)
 
 
-@pytest.mark.parametrize(("layout", "transposed"), [(None, ()), ("interleaved", WEIGHTS)])
-def test_the_backward_of_experts(dual_gemm, layout, transposed):
-    require_expert_kernels()
-    for dtype, (k, n, h) in zip(HALVES, [(200, 72, 136), (77, 43, 13)], strict=True):
+@pytest.mark.parametrize("kernel", kernels_for(*EXPERT_GRADIENT_PASSES))
+def test_a_gemm_of_the_experts_backward(kernel):
+    require(kernel)
+    cases = [((200, 72, 136), "interleaved", ["w"]), ((77, 43, 13), None, [])]
+    for dtype, ((k, n, h), layout, transposed) in zip(HALVES, cases, strict=True):
         tokens = with_counts([5, 0, 410, 33, 1], "cuda", dtype, top_k=3, k=k, n=n, h=h)
         for given in (tokens, tokens.in_groups([3, 3, 130, 90, 141])):
-            stored = given.merged(layout).changed(by_k, transposed).changed(framed, ["x", *WEIGHTS])
+            stored = stored_for(pass_of(kernel), given.merged(layout).changed(by_k, transposed))
             dout = torch.randn(len(given.x), h).to(given.x)
-            assert_step_is_close(step(stored, dout, layout=layout), given, dout, layout=layout)
+            with forced_in_both_passes(kernel):
+                results = step(stored.changed(framed, ["x", *WEIGHTS]), dout, layout=layout)
+            assert_step_is_close(results, given, dout, layout=layout)
 
 
 def test_experts_with_a_users_gate():

@@ -10,6 +10,7 @@ from experts import (
     assert_step_is_close,
     assert_step_is_right,
     by_k,
+    forced_in_both_passes,
     framed,
     free_buffers_of_nan,
     host_may_not_wait,
@@ -23,6 +24,7 @@ from experts import (
 from launches import pass_of
 from support import (
     ACTIVATIONS,
+    EXPERT_GRADIENT_PASSES,
     EXPERT_PASSES,
     HALVES,
     LAYOUTS,
@@ -35,7 +37,6 @@ from support import (
 
 from cutlass_glu import backend
 from cutlass_glu._codegen.tiles import Pass
-from cutlass_glu._engine.backend import forced_kernel
 from cutlass_glu._ops import schemas
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper", "dual_gemm")]
@@ -48,6 +49,21 @@ def hopper():
     require_expert_kernels()
 
 
+@pytest.fixture(
+    params=[
+        (kernel, names)
+        for kernel in kernels_for(*EXPERT_GRADIENT_PASSES)
+        for names in ((), WEIGHTS)
+        if pass_of(kernel) is not (Pass.EXPERT_BRANCHES_BY_K if names else Pass.EXPERT_BRANCHES)
+    ],
+    ids=lambda param: "-".join([param[0], *param[1]]),
+)
+def with_each_kernel(request):
+    """Forces it, and gives the weights that must then be transposed."""
+    with forced_in_both_passes(request.param[0]):
+        yield request.param[1]
+
+
 def stored_with(transposed, in_frames=()):
     def store(given):
         free_buffers_of_nan("cuda")
@@ -56,16 +72,15 @@ def stored_with(transposed, in_frames=()):
     return store
 
 
-@each_storage
 @each_half
-def test_every_count_of_rows(dtype, transposed):
+def test_every_count_of_rows(dtype, with_each_kernel):
     """Each width of a tile, each length of a last stage, and experts of more than one batch of tokens."""
     counts = [0, *(count for width in range(16, 193, 16) for count in (width - 15, width))]
     counts += [0, 0, 193, 255, 256, 257, 385, 512, 513, 1100, 0]
     tokens = with_counts(counts, "cuda", dtype, top_k=2, k=200, n=136, h=328)
     groups = tokens._replace(x=tokens.x.repeat(2, 1)).in_groups(torch.tensor(counts).cumsum(0))
     for given in (tokens, groups):
-        assert_step_is_right(given, layouts=LAYOUTS, store=stored_with(transposed))
+        assert_step_is_right(given, layouts=LAYOUTS, store=stored_with(with_each_kernel))
 
 
 @pytest.mark.parametrize("kernel", kernels_for(*EXPERT_PASSES))
@@ -76,8 +91,7 @@ def test_each_forward_kernel_in_a_step(kernel, counts):
     given = with_counts(counts, "cuda", top_k=2, k=136, n=200, h=80)
     dout = torch.randn(len(given.x), 80).to(given.x)
     for layout, recompute in itertools.product((None, "interleaved"), (False, True)):
-        # The forcing is this thread's.
-        with forced_kernel(kernel), torch.autograd.set_multithreading_enabled(False):
+        with forced_in_both_passes(kernel):
             stored = stored_with(transposed)(given.merged(layout))
             assert_step_is_close(
                 step(stored, dout, layout=layout, recompute=recompute), given, dout, layout=layout
@@ -93,14 +107,13 @@ def test_every_gate(activation):
         assert_step_is_right(given, name, ["interleaved"], stored_with(transposed), recompute=recompute)
 
 
-@each_storage
-def test_odd_sizes_in_windows_of_nan(transposed):
+def test_odd_sizes_in_windows_of_nan(with_each_kernel):
     sizes = (77, 43, 13), (333, 129, 45), (8, 8, 8), (64, 193, 264)
     for dtype, (k, n, h), layout in zip(HALVES * 2, sizes, LAYOUTS, strict=True):
         tokens = with_counts([130, 0, 1, 259], "cuda", dtype, top_k=3, k=k, n=n, h=h)
         for given in (tokens, tokens.in_groups([37, 37, 38, 120])):
             dout = framed(torch.randn(len(given.x), h).to(given.x))
-            stored = stored_with(transposed, ["x", *WEIGHTS])(given.merged(layout))
+            stored = stored_with(with_each_kernel, ["x", *WEIGHTS])(given.merged(layout))
             assert_step_is_close(step(stored, dout, layout=layout), given, dout, layout=layout)
 
 
@@ -110,9 +123,8 @@ def test_absent_choices_and_a_token_of_nan():
     assert_step_is_close(step(stored_with(())(given), dout), given, dout)
 
 
-@each_storage
-def test_a_row_of_nan_spoils_no_other_experts_gradients(transposed):
-    given = with_counts([70, 1, 130, 64, 3], "cuda").changed(by_k, transposed)
+def test_a_row_of_nan_spoils_no_other_experts_gradients(with_each_kernel):
+    given = with_counts([70, 1, 130, 64, 3], "cuda").changed(by_k, with_each_kernel)
     dout, others = torch.randn(len(given.x), 56).to(given.x), [0, 2, 3, 4]
     expected = step(given, dout)
     for tensor in (given.x, dout):
@@ -123,15 +135,16 @@ def test_a_row_of_nan_spoils_no_other_experts_gradients(transposed):
         assert_same(found[name][others], expected[name][others])
 
 
-@each_recompute
-def test_many_waves_give_the_same_bits(recompute):
-    given = mixture("cuda", tokens=3000, experts=37, top_k=3, k=520, n=392, h=776)
+def test_many_waves_give_the_same_bits(with_each_kernel):
+    given = mixture("cuda", tokens=3000, experts=37, top_k=3, k=520, n=392, h=776).changed(
+        by_k, with_each_kernel
+    )
     given.expert_ids.masked_fill_(given.expert_ids % 5 == 0, 1)  # Some are empty, and one is large.
-    assert_step_is_right(given, layouts=["gate_first"], recompute=recompute)
+    assert_step_is_right(given, recompute=True)
     dout = torch.randn(3000, 776).to(given.x)
-    first = step(given, dout, recompute=recompute)
-    for _ in range(3):
-        assert_same(step(given, dout, recompute=not recompute), first)
+    first = step(given, dout)
+    for recompute in (False, True, False):
+        assert_same(step(given, dout, recompute=recompute), first)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -13,6 +13,7 @@ from experts import (
     assert_close,
     assert_step_is_close,
     by_k,
+    forced_in_both_passes,
     framed,
     free_buffers_of_nan,
     mixture,
@@ -23,6 +24,7 @@ from launches import takes_low_rank
 from support import (
     ACTIVATIONS,
     DENSE_PASSES,
+    EXPERT_GRADIENT_PASSES,
     EXPERT_PASSES,
     HALVES,
     KERNELS,
@@ -180,15 +182,17 @@ def test_chains_of_experts_back_to_back_and_in_a_graph(dual_gemm, block):
 def assert_steps_of_experts_are_right(seeds, device):
     """All are launched before any is checked, each with a random choice of frozen inputs."""
     links, steps = [link for seed in seeds for link in drawn_chain(seed, device)], []
+    kernels = kernels_for(*EXPERT_PASSES, *EXPERT_GRADIENT_PASSES) if device == "cuda" else []
     for place, (seed, given, stored, activation, layout, _) in enumerate(links):
         draw = random.Random(3 * seed + place % 3)
         names = [name for name in stored.floats() if draw.random() < 0.7] or ["x"]
         activation = "silu" if activation == "relu" else activation  # A rounding can flip its slope.
         leaves = stored.trainable(names)
         out = leaves.run(activation=activation, layout=layout, recompute=draw.random() < 0.5)
-        found = torch.autograd.grad(
-            out, [getattr(leaves, name) for name in names], dout := torch.randn_like(out)
-        )
+        with forced_in_both_passes(draw.choice(kernels)) if kernels else nullcontext():
+            found = torch.autograd.grad(
+                out, [getattr(leaves, name) for name in names], dout := torch.randn_like(out)
+            )
         steps.append((seed, (dict(zip(names, found, strict=True)), given, dout, activation, layout)))
     for seed, arguments in steps:
         with case(seed):

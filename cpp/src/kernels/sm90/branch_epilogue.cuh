@@ -22,7 +22,9 @@ class BranchEpilogue {
       : results_(results), tile_(tile), transposer_(storage, barrier) {}
 
   // A step is one half of one chunk. Unrolled, the steps would outgrow the instruction cache.
-  CUTLASS_DEVICE void finish(const float (&accumulators)[kTokens]) const {
+  // `meanwhile` runs once there are registers for it.
+  template <class Callback>
+  CUTLASS_DEVICE void finish(const float (&accumulators)[kTokens], Callback meanwhile) const {
     RoundedHalf<Element, kTokens> dy[2];
     CUTE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -31,6 +33,7 @@ class BranchEpilogue {
       for (uint32_t& pair : dy[half].pairs) cute::warpgroup_fence_operand(pair);
     }
     prefetch_branches();  // Its loop also keeps the loads below from taking registers before those are free.
+    meanwhile();
     Inputs inputs[kUnits];
     CUTE_UNROLL
     for (int i = 0; i < kUnits; ++i) inputs[i] = load(place_of(0, i));

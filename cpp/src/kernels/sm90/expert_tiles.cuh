@@ -5,6 +5,7 @@
 
 #include <cute/numeric/integral_constant.hpp>
 
+#include "kernels/sm90/pairing.cuh"
 #include "kernels/sorting.cuh"
 
 namespace cutlass_glu::detail::sm90 {
@@ -49,11 +50,12 @@ struct TileQueue {
   // A block that claimed its tiles long before it began them would fall out of step with those that share
   // their weights, and fetch these again from DRAM.
   OrderingBarrier wanted;
+  TileClaims claims;
 
   // Each tile is read by `readers` threads.
   CUTLASS_DEVICE void init(int readers) {
     for (int slot = 0; slot < 2; ++slot) ready[slot].init(32), released[slot].init(readers);
-    wanted.init(1);
+    wanted.init(1), claims.init();
   }
 
   // `turn` counts this block's tiles. `read_tokens` is the last chance to read those.
@@ -79,39 +81,25 @@ class TileScheduler {
     int token_of_row[kFewPairs];
   };
 
-  CUTLASS_DEVICE TileScheduler(const Groups& groups, int tile_n, int tile_columns, Storage& storage)
-      : groups_(groups), tile_n_(tile_n), tile_columns_(tile_columns), storage_(storage) {}
+  CUTLASS_DEVICE TileScheduler(const Groups& groups, const Pairing& pairing, int tile_n, int tile_columns,
+                               Storage& storage)
+      : groups_(groups), pairing_(pairing), tile_n_(tile_n), tile_columns_(tile_columns), storage_(storage) {}
 
-  // Queues the block's next tile once that is wanted. False if there is none. Each turn may have another
-  // warp.
-  CUTLASS_DEVICE bool claim(TileQueue<kTokens>& queue, int turn) {
-    int index = blockIdx.x + turn * gridDim.x;
+  // Queues the block's next tile: once that is wanted, or if it `hurries`, once the last is queued. False if
+  // there is none. Each turn may have another warp.
+  CUTLASS_DEVICE bool claim(TileQueue<kTokens>& queue, int turn, bool hurries) {
     if (turn == 0) {
       lay_out_tiles();
+    } else if (hurries) {
+      queue.ready[(turn - 1) % 2].wait((turn - 1) / 2 % 2);
     } else {
       queue.wanted.wait((turn - 1) % 2);
-      if (groups_.tiles_taken && lane() == 0) index = gridDim.x + atomicAdd(groups_.tiles_taken, 1);
-      index = __shfl_sync(kAllLanes, index, 0);
     }
+    const int index =
+        __shfl_sync(kAllLanes, lane() == 0 ? queue.claims.index(turn, groups_.tiles_taken, pairing_) : 0, 0);
     const bool exists = index < storage_.tiles_before[groups_.routes.experts];
     publish(queue, turn, exists ? locate(index) : ExpertTile{});
     return exists;
-  }
-
-  // By one warp, once this block's tiles have been laid out.
-  CUTLASS_DEVICE void prefetch_upcoming() const {
-    constexpr int kPieceBytes = 16384;
-    const Upcoming& upcoming = groups_.upcoming;
-    const int tiles = storage_.tiles_before[groups_.routes.experts];
-    if (lane() * kPieceBytes >= upcoming.block_bytes) return;
-    const unsigned offset = (lane() * gridDim.x + blockIdx.x) * kPieceBytes;
-    const unsigned size = min(upcoming.expert_bytes, int64_t{INT32_MAX});
-    const unsigned tile = offset / size * tile_columns_, within = offset % size;
-    if (tile >= tiles) return;
-    const char* weights =
-        static_cast<const char*>(upcoming.data) + expert_of_tile(tile) * upcoming.expert_bytes;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights + within),
-                 "r"(min(unsigned{kPieceBytes}, size - within)));
   }
 
  private:
@@ -124,6 +112,10 @@ class TileScheduler {
     return storage_.starts[expert + 1] - storage_.starts[expert];
   }
 
+  CUTLASS_DEVICE unsigned clusters_for(unsigned rows) const {
+    return (ceil_div<unsigned>(rows, kTokens) + pairing_.m_bits()) >> pairing_.m_bits();
+  }
+
   CUTLASS_DEVICE void lay_out_tiles() {
     const Routes& routes = groups_.routes;
     if (routes.starts) {
@@ -134,7 +126,7 @@ class TileScheduler {
     }
     __syncwarp();
     running_sums(storage_.tiles_before, routes.experts,
-                 [&](int expert) { return ceil_div(rows_of(expert), kTokens) * tile_columns_; });
+                 [&](int expert) { return clusters_for(rows_of(expert)) * tile_columns_; });
   }
 
   CUTLASS_DEVICE void sort_few_pairs() {
@@ -161,27 +153,27 @@ class TileScheduler {
     }
   }
 
-  CUTLASS_DEVICE int expert_of_tile(int index) const {
+  // An expert's rows are split evenly over its tiles, so that none gets a sliver.
+  CUTLASS_DEVICE ExpertTile locate(int index) const {
     int expert = 0;
 #pragma unroll
     for (int step = kMaxExperts / 2; step > 0; step /= 2) {
       const int other = expert + step;
       if (other < groups_.routes.experts && storage_.tiles_before[other] <= index) expert = other;
     }
-    return expert;
-  }
-
-  // An expert's rows are split evenly over its tiles, so that none gets a sliver.
-  CUTLASS_DEVICE ExpertTile locate(int index) const {
-    const int expert = expert_of_tile(index);
-    const unsigned rows = rows_of(expert), parts = ceil_div<unsigned>(rows, kTokens);
-    const unsigned local = index - storage_.tiles_before[expert];
-    const unsigned band = local / tile_columns_ / kBandHeight * kBandHeight;
-    const unsigned within = local - band * tile_columns_, height = min(parts - band, unsigned{kBandHeight});
-    const unsigned part = band + within % height, steps = ceil_div<unsigned>(rows, kTokenStep);
+    const unsigned rows = rows_of(expert), clusters = clusters_for(rows);
+    const unsigned local = index - storage_.tiles_before[expert],
+                   band_height = kBandHeight >> pairing_.m_bits();
+    const unsigned band = local / tile_columns_ / band_height * band_height;
+    const unsigned within = local - band * tile_columns_, height = min(clusters - band, band_height);
+    // With a single step of rows, both blocks of a cluster make the same results.
+    const unsigned steps = ceil_div<unsigned>(rows, kTokenStep),
+                   parts = min(clusters << pairing_.m_bits(), steps);
+    const unsigned part = min(pairing_.own_m(band + within % height), parts - 1);
     const auto start = [&](unsigned i) { return kTokenStep * (steps / parts * i + min(i, steps % parts)); };
-    return {expert, int(storage_.starts[expert] + start(part)), int(within / height * tile_n_),
-            short(min(rows, start(part + 1)) - start(part)), parts == 1};
+    return {expert, int(storage_.starts[expert] + start(part)),
+            int(pairing_.own_n(within / height) * tile_n_), short(min(rows, start(part + 1)) - start(part)),
+            clusters == 1};
   }
 
   CUTLASS_DEVICE int token_of(int row) const {
@@ -205,6 +197,7 @@ class TileScheduler {
   }
 
   const Groups& groups_;
+  const Pairing& pairing_;
   const int tile_n_;
   const unsigned tile_columns_;
   Storage& storage_;

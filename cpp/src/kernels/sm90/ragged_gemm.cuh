@@ -20,7 +20,13 @@ struct RaggedGemm {
   static_assert(kRows % kBoxSide == 0 && cute::size<1>(TileShape{}) == 2 * kBoxSide &&
                 cute::size<2>(TileShape{}) == kTileK);
 
-  static constexpr int kThreads = 3 * kWarpgroupThreads;
+  // A tile can be over in two microseconds, so the gather cannot stop to find the next. A fourth warpgroup
+  // has a warp for each box of x, and then one that schedules.
+  enum Warpgroup { kGather, kFirstConsumer, kOthers = 3 };
+  static constexpr int kBoxes = kRows / kBoxSide;
+  static_assert(kBoxes == 3);
+
+  static constexpr int kThreads = 4 * kWarpgroupThreads;
   static constexpr int kBlocksPerSm = 1;
   static constexpr int kSharedLimit = kSharedBytesPerBlock;
   static constexpr bool kStartsEarly = true;
@@ -32,112 +38,121 @@ struct RaggedGemm {
   struct SharedStorage {
     Stages stages;
     typename Rows::Storage chunks[2];
-    int starts[kMaxExperts + 1];
-    RaggedQueue queue;
+    RaggedSchedule schedule;
     typename Stages::Barriers barriers;
     Turns turns;
   };
 
   struct Params {
     RaggedInputs inputs;
+    RaggedTiles tiles;
+    Pairing pairing;
+    Groups groups;
     Target results[2];
-    int64_t expert_stride;
-    const int* starts;
-    const float* units;  // Null, or what each expert's result is multiplied by.
-    int experts;
   };
 
   static Params make_params(const Problem& problem, const Plan& plan) {
     const Groups& groups = problem.groups;
-    const auto side = [&](const Operand& first, const void* second, int64_t columns, bool gathers) {
-      const int64_t bytes = first.stride * kElementBytes;
-      const bool is_plain = bytes == uint32_t(bytes) && columns % kRowAlignment == 0;
-      RaggedSide made{{},
-                      {first.data, second ? second : first.data},
-                      bytes / 16,
-                      is_plain ? uint32_t(bytes) : 0,
-                      gathers};
-      if (gathers) return made;
-      made.maps[0] = make_square_map(first, problem.extents.m, columns);
-      made.maps[1] =
-          second ? make_square_map({second, first.stride}, problem.extents.m, columns) : made.maps[0];
-      return made;
+    const Operand &x = problem.operands.x, &w = problem.operands.w;
+    const Extents& extents = problem.extents;
+    const auto x_map = [&](const void* data) {
+      return data ? make_ragged_map({data, x.stride}, extents.m, extents.k, kTileK / plan.kernel->cluster.n)
+                  : CUtensorMap{};
     };
-    const auto& [x, w, v] = problem.operands;
-    return {{{side(x, groups.second_x, problem.extents.k, groups.gathers),
-              side(w, v.data, problem.extents.n, groups.gathers_w)},
-             RaggedTiles(problem, plan, groups.second_x || v.data ? 2 : 1),
-             groups.routes.token_of_row,
-             groups.tiles_taken},
-            {problem.traffic.writes[0], problem.traffic.writes[1]},
-            groups.w_stride,
-            groups.routes.starts,
-            groups.weighting.units,
-            groups.routes.experts};
+    const auto w_map = groups.gathers ? CUtensorMap{} : make_ragged_map(w, extents.m, extents.n, kTileK);
+    return {{{x_map(x.data), x_map(groups.second_x)}, w_map, w, groups.gathers},
+            RaggedTiles(problem, plan),
+            Pairing(plan.kernel->cluster),
+            groups,
+            {problem.traffic.writes[0], problem.traffic.writes[1]}};
   }
 
   // It follows a kernel of ours that came after the sort, so the starts can be read at once.
   CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
-    const int warp = cutlass::canonical_warp_idx_sync();
-    for (int i = threadIdx.x; i <= params.experts; i += kThreads)
-      shared.starts[i] = __ldcg(params.starts + i);
-    if (warp == kThreads / 32 - 1 && cute::elect_one_sync()) {
-      shared.queue.init(kThreads);
-      shared.turns.init();
-      shared.barriers.init(4, kWarpgroupThreads);
+    RaggedSchedule& schedule = shared.schedule;
+    const Routes& routes = params.groups.routes;
+    for (int i = threadIdx.x; i <= routes.experts; i += kThreads)
+      schedule.starts[i] = __ldcg(routes.starts + i);
+    if (threadIdx.x == kThreads - 1) {
+      schedule.tiles.init(1, 3 * kWarpgroupThreads + kBoxes);
+      schedule.batches.init(32, kWarpgroupThreads);
+      schedule.claims.init(), shared.turns.init();
+      shared.barriers.init(4 * params.pairing.size(), kWarpgroupThreads + kBoxes);
     }
-    __syncthreads();
+    params.pairing.begin();
     wait_for_previous_kernel();
 
     const int warpgroup = cutlass::canonical_warp_group_idx();
-    if (warpgroup == 0) {
-      cutlass::arch::warpgroup_reg_dealloc<56>();
-      RaggedLoader<Stages>(params.inputs, shared.starts, shared.stages, shared.barriers, shared.queue, warp)
-          .run();
+    if (warpgroup == kGather || warpgroup == kOthers) {
+      cutlass::arch::warpgroup_reg_dealloc<32>();
+      produce(params, shared, warpgroup);
+      params.pairing.end();
     } else {
       cutlass::arch::warpgroup_reg_alloc<224>();
-      consume(params, shared, warpgroup - 1);
+      consume(params, shared, warpgroup - kFirstConsumer);
+      params.pairing.end();
+    }
+  }
+
+  CUTLASS_DEVICE static void produce(const Params& params, SharedStorage& shared, int warpgroup) {
+    RaggedLoader<Stages> loader(params.inputs, shared.schedule, shared.stages, shared.barriers);
+    const int warp = cutlass::canonical_warp_idx_sync() % 4;
+    if (warpgroup == kGather) {
+      loader.gather();
+    } else if (warp == kBoxes) {
+      shared.schedule.run(params.tiles, params.groups.routes.token_of_row, params.groups.tiles_taken,
+                          params.pairing);
+    } else if (cute::elect_one_sync()) {
+      loader.load_boxes(warp, params.pairing);
     }
   }
 
   CUTLASS_DEVICE static void consume(const Params& params, SharedStorage& shared, int consumer) {
+    auto& tiles = shared.schedule.tiles;
     typename Stages::State state;
     for (int turn = 0;; ++turn) {
       // It is taken only after the mainloop, which has no registers to spare.
-      const RaggedTile& tile = shared.queue.peek(turn);
+      const RaggedTile& tile = tiles.peek(turn);
       // The compiler must see that these are the same across the warp, or it serialises wgmma.
-      const int height = __shfl_sync(kAllLanes, tile.extent[0], 0),
+      const int width = __shfl_sync(kAllLanes, tile.of_x.count, 0),
                 rows = __shfl_sync(kAllLanes, tile.rows, 0);
-      if (height == 0) return;
+      if (width == 0) return;
       if (turn % 2 != consumer) {
-        state.advance(shared.queue.take(turn).k_tiles());
+        tiles.release(turn);
+        state.advance(ceil_div<unsigned>(rows, kTileK));
         continue;
       }
-      const float unit = params.units ? __ldcg(params.units + tile.expert) : 1;
+      const float* units = params.groups.weighting.units;
+      const float unit = units ? __ldcg(units + tile.expert) : 1;
       float accumulators[kRows] = {};
       const auto pass_turn = [&] { shared.turns.pass(consumer); };
       shared.turns.wait(consumer, turn);
       if (rows > 0) {
-        Product::run(height, shared.stages, accumulators, shared.barriers, state, rows, pass_turn);
+        Product::run(width, shared.stages, accumulators, shared.barriers, state, rows, params.pairing.size(),
+                     pass_turn);
       } else {
         pass_turn();
       }
-      store(params, shared.queue.take(turn), accumulators, unit, Rows(shared.chunks[consumer], consumer));
+      RoundedHalf<Element, kRows> halves[2];
+      CUTE_UNROLL
+      for (int half = 0; half < 2; ++half)
+        halves[half].fill([&](int i) { return unit * accumulators[half * kRows / 2 + i]; });
+      store(params, tiles.take(turn), halves, Rows(shared.chunks[consumer], consumer));
     }
   }
 
-  CUTLASS_DEVICE static void store(const Params& params, const RaggedTile& tile, const float (&sums)[kRows],
-                                   float unit, const Rows& rows) {
-    RoundedHalf<Element, kRows> halves[2];
-    CUTE_UNROLL
-    for (int half = 0; half < 2; ++half)
-      halves[half].fill([&](int i) { return unit * sums[half * kRows / 2 + i]; });
+  CUTLASS_DEVICE static void store(const Params& params, const RaggedTile& tile,
+                                   const RoundedHalf<Element, kRows> (&halves)[2], const Rows& rows) {
     const Target& all = params.results[tile.part];
-    const Target own{static_cast<Element*>(all.data) + tile.expert * params.expert_stride, all.stride};
+    const Target own{static_cast<Element*>(all.data) + tile.expert * params.groups.w_stride, all.stride};
     CUTE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      rows.store(halves[half], own, tile.origin[0], tile.origin[1] + half * kBoxSide, tile.extent[0],
-                 tile.extent[1] - half * kBoxSide);
+      const Span of_x = tile.of_x, of_w{tile.of_w.first + half * kBoxSide, tile.of_w.count - half * kBoxSide};
+      if (params.groups.transposes) {
+        rows.template store<false>(halves[half], own, of_w.first, of_x.first, of_w.count, of_x.count);
+      } else {
+        rows.store(halves[half], own, of_x.first, of_w.first, of_x.count, of_w.count);
+      }
     }
   }
 };

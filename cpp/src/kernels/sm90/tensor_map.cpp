@@ -78,7 +78,7 @@ Inputs inputs_of(const Operands& operands, const Extents& extents, const Plan& p
   Inputs inputs{{input(operands.x, extents.m, extents.k, plan.tile_m / plan.kernel->cluster.n, false)},
                 static_cast<int>(ceil_div<int64_t>(extents.k, kTileK))};
   if (is_by_k(plan.kernel->pass)) {
-    inputs.each[kW].map = make_square_map(operands.w, extents.k, extents.n);
+    inputs.each[kW].map = make_map(operands.w, extents.k, extents.n, kTileK, kTileK);
     inputs.each[kW].rows = extents.n;
   } else {
     inputs.each[kW] = input(operands.w, extents.n, w_columns, plan.tile_n, plan.streams_weights);
@@ -124,8 +124,12 @@ CUtensorMap make_token_map(const Problem& problem, int box_rows, int part) {
                   problem.extents.k, box_rows, kTileK);
 }
 
-CUtensorMap make_square_map(const Operand& matrix, int64_t rows, int64_t columns) {
-  return make_map(matrix, rows, columns, kTileK, kTileK);
+// It is a stack of matrices of one box's height, each of which ends a row later than the last.
+CUtensorMap make_ragged_map(const Operand& matrix, int64_t rows, int64_t columns, int box_rows) {
+  const uintptr_t before =
+      reinterpret_cast<uintptr_t>(matrix.data) - box_rows * matrix.stride * kElementBytes;
+  return make_map({reinterpret_cast<const void*>(before), matrix.stride}, box_rows, columns, box_rows, kTileK,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, {rows + 1, matrix.stride});
 }
 
 CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_rows, int box_columns) {

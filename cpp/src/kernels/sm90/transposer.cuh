@@ -81,33 +81,43 @@ class Transposer {
     return reinterpret_cast<const uint4&>(storage_.units[row + own_row()][own_unit() ^ own_row() % 8]);
   }
 
-  // Up to so many rows and columns of a half, from a place in `target` on, at any alignment.
-  template <class Pairs>
+  // Up to so many rows and columns of a half, from a place in `target` on, at any alignment. Unless it
+  // kTransposes, the half's columns become the rows.
+  template <bool kTransposes = true, class Pairs>
   CUTLASS_DEVICE void store(const Pairs& pairs, const Target& target, int64_t first_row, int first_column,
                             int rows, int columns) const {
-    const int own_columns = columns - 8 * own_unit();
-    Element* y = static_cast<Element*>(target.data) + (first_row + own_row()) * target.stride + first_column +
-                 8 * own_unit();
-    const bool is_whole =
-        own_columns >= 8 && (reinterpret_cast<uintptr_t>(y) | target.stride * kElementBytes) % 16 == 0;
+    Element* const corner = static_cast<Element*>(target.data) + (first_row + own_row()) * target.stride +
+                            first_column + 8 * own_unit();
+    const bool is_aligned = (reinterpret_cast<uintptr_t>(corner) | target.stride * kElementBytes) % 16 == 0;
 
     CUTE_UNROLL
     for (int first = 0; first < kRows; first += kChunkRows) {
-      if (first > 0 && first >= rows) break;
-      sync(), put(pairs, first), sync();
-      const int left = rows - first - own_row();
+      if (first > 0 && first >= (kTransposes ? rows : columns)) break;
+      sync(), kTransposes ? put(pairs, first) : put_as_it_is(pairs, first), sync();
+      const int down = kTransposes ? first : 0, across = first - down;
+      const int own_rows = rows - down - own_row(), own_columns = columns - across - 8 * own_unit();
+      const bool is_whole = is_aligned && own_columns >= 8;
+      Element* const y = corner + down * target.stride + across;
       CUTE_UNROLL
       for (int row = 0; row < kChunkRows; row += 16) {
-        cutlass::arch::global_store<uint4, sizeof(uint4)>(get(row), y + (first + row) * target.stride,
-                                                          is_whole && row < left);
+        cutlass::arch::global_store<uint4, sizeof(uint4)>(get(row), y + row * target.stride,
+                                                          is_whole && row < own_rows);
       }
-      if (!is_whole) {
-        store_elements(y + first * target.stride, target.stride, min(left, kChunkRows), min(own_columns, 8));
-      }
+      if (!is_whole) store_elements(y, target.stride, min(own_rows, kChunkRows), min(own_columns, 8));
     }
   }
 
  private:
+  template <class Pairs>
+  CUTLASS_DEVICE void put_as_it_is(const Pairs& pairs, int first) const {
+    CUTE_UNROLL
+    for (int unit = 0; unit < kChunkRows / 8; unit += 2) {
+      const int i = first / 4 + 2 * unit;
+      cute::SM90_U32x4_STSM_N::copy(pairs(i), pairs(i + 1), pairs(i + 2), pairs(i + 3),
+                                    storage_.units[16 * warp_ + lane_ % 16][(unit + lane_ / 16) ^ lane_ % 8]);
+    }
+  }
+
   CUTLASS_DEVICE void store_elements(Element* y, int64_t stride, int rows, int columns) const {
     CUTE_NO_UNROLL
     for (int row = 0; row < rows; row += 16) {

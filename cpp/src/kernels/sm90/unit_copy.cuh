@@ -1,4 +1,4 @@
-// cp.async of 16-byte units into a stage, for rows that TMA cannot bring.
+// cp.async, for the rows that TMA cannot bring.
 #pragma once
 
 #include <cutlass/cutlass.h>
@@ -19,6 +19,12 @@ CUTLASS_DEVICE void copy_unit(uint32_t target, const uint4* source) {
 // The rest of the unit is zeroed. This form takes several times the instructions.
 CUTLASS_DEVICE void copy_unit(uint32_t target, const uint4* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
+}
+
+CUTLASS_DEVICE void copy_int(int* target, const int* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(uint32_t(__cvta_generic_to_shared(target))),
+               "l"(source)
                : "memory");
 }
 
