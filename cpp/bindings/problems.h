@@ -50,15 +50,6 @@ class GemmLauncher {
     const auto best = [&] { return cached_plan(problem.pass, problem.extents, device); };
     const Decision decision =
         decide(problem.pass, problem.extents, device, kernel_, only_if_faster_, best, circumstances);
-    if (const char* text = getenv(problem.pass == Pass::kExpertWeights ? "K_R"
-                                  : is_expert_branches(problem.pass)   ? "K_B"
-                                  : is_expert_down(problem.pass)       ? "K_D"
-                                                                       : "K_U");
-        text && is_grouped(problem.pass)) {  // KNOB
-      for (const Kernel& k : kernels())
-        if (k.pass == problem.pass && k.tile_m + k.cluster.size() - 1 == atoi(text))
-          return plan_with(k, problem.extents, device);  // KNOB
-    }  // KNOB
     return decision.takes_kernel() ? decision.plan : std::nullopt;
   }
 

@@ -218,7 +218,11 @@ double grouped_time(const Plan& plan, const Extents& extents, const Device& devi
   double total = 0;
   for (const double more : {-1, 0, 0, 1})
     total += grouped_time(plan, extents, device, std::clamp(likely + more, 1.0, most));
-  return total / 4;
+  // Blocks that share loads wait for each other, and their cluster is slower to start and to end.
+  constexpr double kSharingWeights = 1.00, kSharingTokens = 1.00, kClusterEnds = 0.0;
+  const Cluster cluster = plan.kernel->cluster;
+  if (cluster.size() == 1) return total / 4;
+  return total / 4 * (cluster.m > 1 ? kSharingWeights : kSharingTokens) + kClusterEnds;
 }
 
 double ragged_time(const Plan& plan, const Extents& extents, const Device& device) {

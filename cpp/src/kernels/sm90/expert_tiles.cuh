@@ -95,8 +95,7 @@ class TileScheduler {
     } else {
       queue.wanted.wait((turn - 1) % 2);
     }
-    const int index =
-        __shfl_sync(kAllLanes, lane() == 0 ? queue.claims.index(turn, groups_.tiles_taken, pairing_) : 0, 0);
+    const int index = queue.claims.index(turn, groups_.tiles_taken, pairing_);
     const bool exists = index < storage_.tiles_before[groups_.routes.experts];
     publish(queue, turn, exists ? locate(index) : ExpertTile{});
     return exists;

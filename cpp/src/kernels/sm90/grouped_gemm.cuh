@@ -78,10 +78,12 @@ struct GroupedGemm {
   CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
     const int warp = cutlass::canonical_warp_idx_sync();
     const bool gathers = kMayGather && params.results.groups.gathers;
-    if (warp == 0 && cute::elect_one_sync()) {
+    // After a chain of elections the compiler would take each warp to have diverged, and build every wgmma's
+    // descriptors in the threads' own registers.
+    if (threadIdx.x == 0) {
       for (const CUtensorMap& map : params.weights.maps) cute::prefetch_tma_descriptor(&map);
       if (!gathers) cute::prefetch_tma_descriptor(params.token_maps);
-    } else if (warp == 1 && cute::elect_one_sync()) {
+    } else if (threadIdx.x == 32) {
       shared.queue.init((gathers ? kWarpgroupThreads : kInputCount) + kWarpgroupThreads);
       shared.turns.init();
       shared.barriers.init(4 * params.pairing.size(), 2 + (gathers ? kWarpgroupThreads : 1));

@@ -5,6 +5,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "kernels/sm90/pipeline.cuh"
+#include "kernels/sorting.cuh"
 
 namespace cutlass_glu::detail::sm90 {
 
@@ -46,19 +47,23 @@ class TileClaims {
  public:
   CUTLASS_DEVICE void init() { sent_.init(1), read_.init(1); }
 
-  // By one thread at a time, for each turn in order. Without a counter, the clusters take the tiles in turn.
+  // By one warp at a time, for each turn in order. Without a counter, the clusters take the tiles in turn.
+  // Every lane waits: after a lone one has, the compiler builds wgmma's descriptors the slow way.
   CUTLASS_DEVICE int index(int turn, int* counter, const Pairing& pairing) {
     if (turn == 0 || !counter) return pairing.cluster() + turn * pairing.clusters();
+    const bool is_first = threadIdx.x % 32 == 0;
     if (pairing.rank() == 1) {
-      sent_.arrive_and_expect_tx(sizeof index_);
+      if (is_first) sent_.arrive_and_expect_tx(sizeof index_);
       sent_.wait((turn - 1) % 2);
       const int index = index_;
-      read_.arrive(0, index >= 0);  // Always, but only once the load has ended.
+      read_.arrive(0, __all_sync(kAllLanes, index >= 0) && is_first);  // Once every lane has it.
       return index;
     }
-    const int index = pairing.clusters() + atomicAdd(counter, 1);
-    if (pairing.size() > 1) {
-      read_.wait(turn % 2);
+    const int index = pairing.clusters() + __shfl_sync(kAllLanes, is_first ? atomicAdd(counter, 1) : 0, 0);
+    if (pairing.size() == 1) return index;
+    read_.wait(turn % 2);
+    __syncwarp();
+    if (is_first) {
       cute::store_shared_remote(index, cute::cast_smem_ptr_to_uint(const_cast<int*>(&index_)),
                                 cute::cast_smem_ptr_to_uint(&sent_), 1);
     }

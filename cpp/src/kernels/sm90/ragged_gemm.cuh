@@ -74,7 +74,7 @@ struct RaggedGemm {
     for (int i = threadIdx.x; i <= routes.experts; i += kThreads)
       schedule.starts[i] = __ldcg(routes.starts + i);
     if (threadIdx.x == kThreads - 1) {
-      schedule.tiles.init(1, 3 * kWarpgroupThreads + kBoxes);
+      schedule.tiles.init(32, 3 * kWarpgroupThreads + kBoxes);
       schedule.batches.init(32, kWarpgroupThreads);
       schedule.claims.init(), shared.turns.init();
       shared.barriers.init(4 * params.pairing.size(), kWarpgroupThreads + kBoxes);

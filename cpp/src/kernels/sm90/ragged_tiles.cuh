@@ -111,15 +111,13 @@ struct RaggedSchedule {
                           const Pairing& pairing) {
     const int lane = threadIdx.x % 32;
     for (unsigned turn = 0, batch = 0;; ++turn) {
-      int row = 0, end = -1;
-      if (lane == 0) {
-        const RaggedTile tile = all.locate(claims.index(turn, counter, pairing), starts, pairing);
-        tiles.put(turn, [&](RaggedTile& item, OrderingBarrier& ready) { item = tile, ready.arrive(); });
-        if (tile.exists()) row = tile.first_row, end = row + tile.rows;
-      }
-      row = __shfl_sync(kAllLanes, row, 0), end = __shfl_sync(kAllLanes, end, 0);
-      if (end < 0) return finish_copies();
-      for (; row < end; row += TokenBatch::kRows) {
+      const RaggedTile tile = all.locate(claims.index(turn, counter, pairing), starts, pairing);
+      tiles.put(turn, [&](RaggedTile& item, OrderingBarrier& ready) {
+        if (lane == 0) item = tile;
+        ready.arrive();
+      });
+      if (!tile.exists()) return finish_copies();
+      for (int row = tile.first_row, end = row + tile.rows; row < end; row += TokenBatch::kRows) {
         batches.put(batch++, [&](TokenBatch& item, OrderingBarrier& ready) {
           CUTE_NO_UNROLL
           for (int i = lane; token_of_row && i < min(end - row + kTokenStep, TokenBatch::kRows); i += 32) {
