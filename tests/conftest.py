@@ -36,6 +36,11 @@ def dual_gemm(monkeypatch):
     monkeypatch.setenv("CUTLASS_GLU_BACKEND", "dual_gemm")
 
 
+@pytest.fixture
+def hopper():
+    require_expert_kernels()
+
+
 @pytest.fixture(
     params=[
         pytest.param(("cpu", "auto"), id="cpu"),

@@ -16,7 +16,6 @@ from experts import (
     host_may_not_wait,
     launches_of,
     mixture,
-    require_expert_kernels,
     step,
     with_absent_choices,
     with_counts,
@@ -42,11 +41,6 @@ from cutlass_glu._ops import schemas
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper", "dual_gemm")]
 each_recompute = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recompute"])
 each_storage = pytest.mark.parametrize("transposed", [(), ("w", "v"), ("down",), WEIGHTS], ids="-".join)
-
-
-@pytest.fixture
-def hopper():
-    require_expert_kernels()
 
 
 @pytest.fixture(

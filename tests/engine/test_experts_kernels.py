@@ -51,11 +51,6 @@ def kernel(request):
         yield request.param
 
 
-@pytest.fixture
-def hopper():
-    require_expert_kernels()
-
-
 def run_with(kernel, given, layout=None, in_frames=(), **options):
     """A forced kernel runs only if the weights are stored for its pass."""
     stored = stored_for(pass_of(kernel), given.merged(layout)).changed(framed, in_frames)
