@@ -190,21 +190,20 @@ double grouped_time(const Plan& plan, const Extents& extents, const Device& devi
       0.014;  // A larger tile has more code to fetch, and a longer last epilogue.
 
   const Kernel& kernel = *plan.kernel;
-  const Cluster cluster = kernel.cluster;
   const double steps = ceil_div<int64_t>(extents.k, kernel.tile_k),
                weight_rows = weight_count(kernel.pass) * plan.tile_n;
   double parts = 0, busy = 0;  // For the average expert and one column of tiles.
   for (const double share : kShares) {
     const double rows = std::max(1.0, share * extents.m / chosen),
-                 own_parts = std::ceil(rows / kernel.tile_m / cluster.m) * cluster.m;
+                 own_parts = std::ceil(rows / kernel.tile_m);
     const double width = std::ceil(rows / 16) * 16 / own_parts;
     const double products = kPerProduct * 64 * width / wgmma_rate(device);
-    const double step = overlapped(products, kPerRowLoaded * (weight_rows / cluster.m + width / cluster.n),
-                                   kIssue, kGroupedLatency / kernel.stages);
+    const double step =
+        overlapped(products, kPerRowLoaded * (weight_rows + width), kIssue, kGroupedLatency / kernel.stages);
     parts += own_parts / std::size(kShares),
         busy += own_parts * (steps * step + kPerTile) / std::size(kShares);
   }
-  const double tiles = std::ceil(chosen * parts * plan.tile_columns * cluster.n - 0.01), tile = busy / parts;
+  const double tiles = std::ceil(chosen * parts * plan.tile_columns - 0.01), tile = busy / parts;
   const double memory = memory_time(
       chosen * weight_count(kernel.pass) * extents.n * extents.k + double(extents.m) * extents.n, device);
   const auto wave = [&](double count) { return count > 0 ? overlapped(tile, memory * count / tiles) : 0; };
@@ -218,18 +217,14 @@ double grouped_time(const Plan& plan, const Extents& extents, const Device& devi
   double total = 0;
   for (const double more : {-1, 0, 0, 1})
     total += grouped_time(plan, extents, device, std::clamp(likely + more, 1.0, most));
-  // Blocks that share loads wait for each other, and their cluster is slower to start and to end.
-  constexpr double kSharingWeights = 1.00, kSharingTokens = 1.00, kClusterEnds = 0.0;
-  const Cluster cluster = plan.kernel->cluster;
-  if (cluster.size() == 1) return total / 4;
-  return total / 4 * (cluster.m > 1 ? kSharingWeights : kSharingTokens) + kClusterEnds;
+  return total / 4;
 }
 
 double ragged_time(const Plan& plan, const Extents& extents, const Device& device) {
   const Kernel& kernel = *plan.kernel;
-  const double tiles = double(plan.tile_rows) * plan.tile_columns * kernel.cluster.n;
+  const double tiles = double(plan.tile_rows) * plan.tile_columns;
   const double step = overlapped(kPerProduct * dual_outputs(kernel) / wgmma_rate(device),
-                                 kPerRowLoaded * (kernel.tile_n + kernel.tile_m / kernel.cluster.n));
+                                 kPerRowLoaded * (kernel.tile_n + kernel.tile_m));
   const double memory = memory_time(double(extents.experts) * extents.n * extents.k, device);
   return launch_time(plan, device) +
          overlapped(tiles * extents.m / kernel.tile_k * step / plan.blocks, memory);

@@ -65,15 +65,14 @@ int group_height(const Plan& plan, const Extents& extents, int64_t tile_rows, co
 std::optional<Plan> grouped_plan(const Kernel& kernel, const Extents& extents, const Device& device) {
   // A box by K has one size, and so has a step of the branches' epilogue.
   const bool may_narrow = !is_by_k(kernel.pass) && !is_expert_branches(kernel.pass) && extents.m <= kFewPairs;
-  const Cluster cluster = kernel.cluster;
   std::optional<Plan> best;
   for (int eighths = 8; eighths >= (may_narrow ? 4 : 8); --eighths) {
     Plan plan{&kernel, kernel.tile_m, kernel.tile_n * eighths / 8};
-    plan.tile_rows = std::min(extents.m, extents.m / (kernel.tile_m * cluster.m) + extents.experts);
-    plan.tile_columns = ceil_div<int64_t>(extents.n, plan.tile_n * cluster.n);
+    plan.tile_rows = std::min(extents.m, extents.m / kernel.tile_m + extents.experts);
+    plan.tile_columns = ceil_div<int64_t>(extents.n, plan.tile_n);
     const int64_t tiles = int64_t{plan.tile_rows} * plan.tile_columns;
     if (tiles > kMaxBlocks) break;
-    plan.blocks = std::min(tiles, resident_clusters(kernel, device)) * cluster.size();
+    plan.blocks = std::min(tiles, resident_clusters(kernel, device));
     plan.streams_weights = extents.m <= 2 * kernel.tile_m * extents.experts;
     plan.microseconds = kernel_microseconds(plan, extents, device);
     if (!best || plan.microseconds < best->microseconds) best = plan;
@@ -86,10 +85,10 @@ std::optional<Plan> ragged_plan(const Kernel& kernel, const Extents& extents, co
   constexpr int kSquareWave = 11;  // Rows of tiles at which a wave reads about as much of x as of w.
   Plan plan{&kernel, kernel.tile_m, kernel.tile_n};
   plan.tile_rows = ceil_div<int64_t>(extents.k, plan.tile_m);
-  plan.tile_columns = ceil_div<int64_t>(extents.n, plan.tile_n * kernel.cluster.n);
+  plan.tile_columns = ceil_div<int64_t>(extents.n, plan.tile_n);
   const int64_t tiles = extents.experts * plan.tile_rows * plan.tile_columns;
   if (2 * tiles > kMaxBlocks) return std::nullopt;
-  plan.blocks = std::min(tiles, resident_clusters(kernel, device)) * kernel.cluster.size();
+  plan.blocks = std::min(tiles, resident_clusters(kernel, device));
   plan.group_m = ceil_div(plan.tile_rows, ceil_div(plan.tile_rows, kSquareWave));
   plan.microseconds = kernel_microseconds(plan, extents, device);
   return plan;

@@ -142,9 +142,8 @@ void test_random_plans() {
         const int box_rows = plan.tile_n * weight_count(pass) / 2;
         EXPECT(plan.kernel->pass == pass && box_rows % 8 == 0 &&
                (box_rows == 64 || (box_rows < 64 && !is_by_k(pass) && pass < Pass::kExpertBranches)));
-        EXPECT(plan.blocks > 0 && plan.blocks <= device.sm_count &&
-               plan.blocks % plan.kernel->cluster.size() == 0);
-        EXPECT(int64_t{plan.tile_columns} * plan.tile_n * plan.kernel->cluster.n >= extents.n);
+        EXPECT(plan.blocks > 0 && plan.blocks <= device.sm_count);
+        EXPECT(int64_t{plan.tile_columns} * plan.tile_n >= extents.n);
         EXPECT(std::isfinite(plan.microseconds) && plan.microseconds > 0);
       }
     }

@@ -132,18 +132,17 @@ TILES = [
     Tile(Schedule.PINGPONG, 128, 128, 64, 5, purpose=Pass.DOWN),
     Tile(Schedule.PINGPONG, 64, 64, 64, 10, purpose=Pass.DOWN),
     # Experts. One deep pipeline beats two blocks on an SM, even for a single token.
-    # Gathered tokens cannot be multicast, so those passes share their weights.
     *(
-        Tile(Schedule.GROUPED, tokens, columns, 64, stages, ALONE + pair * (tokens == 192), purpose=purpose)
-        for purpose, columns, pair in (
-            (Pass.EXPERT_UP, 64, SHARED_WEIGHTS),
-            (Pass.EXPERT_UP_BY_K, 64, SHARED_WEIGHTS),
-            (Pass.EXPERT_DOWN, 128, SHARED_X),
-            (Pass.EXPERT_DOWN_BY_K, 128, SHARED_X),
+        Tile(Schedule.GROUPED, tokens, columns, 64, stages, purpose=purpose)
+        for purpose, columns in (
+            (Pass.EXPERT_UP, 64),
+            (Pass.EXPERT_UP_BY_K, 64),
+            (Pass.EXPERT_DOWN, 128),
+            (Pass.EXPERT_DOWN_BY_K, 128),
         )
         for tokens, stages in ((32, 10), (128, 6), (192, 5))
     ),
-    Tile(Schedule.GROUPED, 192, 128, 64, 5, ALONE + SHARED_WEIGHTS, purpose=Pass.EXPERT_BRANCHES),
-    Tile(Schedule.GROUPED, 192, 128, 64, 5, ALONE + SHARED_WEIGHTS, purpose=Pass.EXPERT_BRANCHES_BY_K),
-    Tile(Schedule.RAGGED, 192, 128, 64, 5, ALONE + SHARED_X, purpose=Pass.EXPERT_WEIGHTS),
+    Tile(Schedule.GROUPED, 192, 128, 64, 5, purpose=Pass.EXPERT_BRANCHES),
+    Tile(Schedule.GROUPED, 192, 128, 64, 5, purpose=Pass.EXPERT_BRANCHES_BY_K),
+    Tile(Schedule.RAGGED, 192, 128, 64, 5, purpose=Pass.EXPERT_WEIGHTS),
 ]

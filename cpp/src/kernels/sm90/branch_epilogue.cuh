@@ -22,9 +22,7 @@ class BranchEpilogue {
       : results_(results), tile_(tile), transposer_(storage, barrier) {}
 
   // A step is one half of one chunk. Unrolled, the steps would outgrow the instruction cache.
-  // `meanwhile` runs once there are registers for it.
-  template <class Callback>
-  CUTLASS_DEVICE void finish(const float (&accumulators)[kTokens], Callback meanwhile) const {
+  CUTLASS_DEVICE void finish(const float (&accumulators)[kTokens]) const {
     RoundedHalf<Element, kTokens> dy[2];
     CUTE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -33,12 +31,11 @@ class BranchEpilogue {
       for (uint32_t& pair : dy[half].pairs) cute::warpgroup_fence_operand(pair);
     }
     prefetch_branches();  // Its loop also keeps the loads below from taking registers before those are free.
-    meanwhile();
     Inputs inputs[kUnits];
     CUTE_UNROLL
     for (int i = 0; i < kUnits; ++i) inputs[i] = load(place_of(0, i));
     const float* units = results_.groups.weighting.units;
-    const float per_unit = units ? __frcp_rn(__ldcg(units + tile_.expert)) : 1;
+    const float per_unit = units ? reciprocal_of_power(__ldcg(units + tile_.expert)) : 1;
 
     CUTE_NO_UNROLL
     for (int step = 0; step / 2 * Rows::kChunkRows < tile_.rows; ++step) {
@@ -71,6 +68,12 @@ class BranchEpilogue {
     uint4 branches[2];
     float weight;
   };
+
+  // Of two. A division calls a subroutine, and a kernel with any call builds wgmma's descriptors the slow
+  // way.
+  CUTLASS_DEVICE static float reciprocal_of_power(float power) {
+    return __uint_as_float(2 * __float_as_uint(1.0f) - __float_as_uint(power));
+  }
 
   CUTLASS_DEVICE Place place_of(int step, int unit) const {
     const int row = step / 2 * Rows::kChunkRows + 16 * unit + transposer_.own_row();

@@ -12,13 +12,12 @@ namespace cutlass_glu::detail::sm90 {
 template <class Stages, int kTokens, bool kByK>
 class ExpertLoader {
  public:
-  // Large enough to be quick to issue, and small enough to load little beyond a tile's rows. Where two
-  // blocks share them, each loads half of every box.
+  // Large enough to be quick to issue, and small enough to load little beyond a tile's rows.
   static constexpr int kTokenBox = kTokens < kSpareRows ? kTokenStep : kSpareRows;
 
   CUTLASS_DEVICE ExpertLoader(Stages& stages, typename Stages::Barriers& barriers, TileQueue<kTokens>& queue,
-                              const WeightBoxes& boxes, const Pairing& pairing, int k)
-      : stages_(stages), barriers_(barriers), queue_(queue), boxes_(boxes), pairing_(pairing), k_(k) {}
+                              const WeightBoxes& boxes, int k)
+      : stages_(stages), barriers_(barriers), queue_(queue), boxes_(boxes), k_(k) {}
 
   // By one thread for each box.
   CUTLASS_DEVICE void load_weights(int box) {
@@ -40,21 +39,12 @@ class ExpertLoader {
       const ExpertTile tile = queue_.take(turn);
       if (tile.rows == 0) return;
       for_each_stage([&](int part, int k) {
-        const int box_rows = kTokenBox >> pairing_.n_bits(),
-                  first = pairing_.n_bits() * pairing_.rank() * box_rows;
-        uint64_t* full = barriers_.acquire(state_, ((tile.rows + box_rows - 1) & -box_rows) * kRowBytes);
+        uint64_t* full = barriers_.acquire(state_, round_up<int>(tile.rows, kTokenBox) * kRowBytes);
         CUTE_UNROLL
-        for (int box = 0; box < kTokens / kTokenBox; ++box) {
-          const int row = first + box * kTokenBox;
+        for (int row = 0; row < kTokens; row += kTokenBox) {
           if (row >= tile.rows) break;
-          void* target = stages_.x[state_.index()][row];
-          constexpr auto kHint = uint64_t(Hint::EVICT_NORMAL);
-          if (pairing_.n_bits()) {
-            cute::SM90_TMA_LOAD_MULTICAST_2D::copy(maps + part, full, Pairing::kBoth, kHint, target, k,
-                                                   tile.first_row + row);
-          } else {
-            cute::SM90_TMA_LOAD_2D::copy(maps + part, full, kHint, target, k, tile.first_row + row);
-          }
+          cute::SM90_TMA_LOAD_2D::copy(maps + part, full, uint64_t(Hint::EVICT_NORMAL),
+                                       stages_.x[state_.index()][row], k, tile.first_row + row);
         }
       });
     }
@@ -131,22 +121,15 @@ class ExpertLoader {
     const auto hint = static_cast<uint64_t>(tile.is_alone ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
     const int row = tile.column * boxes_.scale + box * boxes_.second;
     barriers_.full[state_.index()].arrive_and_expect_tx(boxes_.rows * kRowBytes);
-    void* target = stages_.weights[state_.index()][box];
-    const int inner = kByK ? row : k, outer = kByK ? k : row;
-    if (!pairing_.m_bits()) {
-      cute::SM90_TMA_LOAD_3D::copy(&boxes_.maps[map], full_barrier(), hint, target, inner, outer,
-                                   tile.expert);
-    } else if (box == pairing_.rank()) {
-      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&boxes_.maps[map], full_barrier(), Pairing::kBoth, hint, target,
-                                             inner, outer, tile.expert);
-    }
+    cute::SM90_TMA_LOAD_3D::copy(&boxes_.maps[map], full_barrier(), hint,
+                                 stages_.weights[state_.index()][box], kByK ? row : k, kByK ? k : row,
+                                 tile.expert);
   }
 
   Stages& stages_;
   typename Stages::Barriers& barriers_;
   TileQueue<kTokens>& queue_;
   const WeightBoxes& boxes_;
-  const Pairing& pairing_;
   const int k_, notice_ = max(k_ - kNotice, 0) / kTileK * kTileK;
   typename Stages::State state_{0, 1, 0};  // Every stage starts free, so the first lap must not wait.
 };

@@ -5,7 +5,6 @@
 
 #include <cute/numeric/integral_constant.hpp>
 
-#include "kernels/sm90/pairing.cuh"
 #include "kernels/sorting.cuh"
 
 namespace cutlass_glu::detail::sm90 {
@@ -41,6 +40,12 @@ struct OrderingBarrier : cutlass::arch::ClusterBarrier {
   }
 };
 
+// By a warp, for each of its block's turns in order. Without a counter, the blocks take the tiles in turn.
+CUTLASS_DEVICE int claim_index(int turn, int* counter) {
+  if (turn == 0 || !counter) return blockIdx.x + turn * gridDim.x;
+  return gridDim.x + __shfl_sync(kAllLanes, threadIdx.x % 32 == 0 ? atomicAdd(counter, 1) : 0, 0);
+}
+
 // Tiles alternate between two slots, and so between the two consumers.
 template <int kTokens>
 struct TileQueue {
@@ -50,12 +55,11 @@ struct TileQueue {
   // A block that claimed its tiles long before it began them would fall out of step with those that share
   // their weights, and fetch these again from DRAM.
   OrderingBarrier wanted;
-  TileClaims claims;
 
   // Each tile is read by `readers` threads.
   CUTLASS_DEVICE void init(int readers) {
     for (int slot = 0; slot < 2; ++slot) ready[slot].init(32), released[slot].init(readers);
-    wanted.init(1), claims.init();
+    wanted.init(1);
   }
 
   // `turn` counts this block's tiles. `read_tokens` is the last chance to read those.
@@ -81,21 +85,18 @@ class TileScheduler {
     int token_of_row[kFewPairs];
   };
 
-  CUTLASS_DEVICE TileScheduler(const Groups& groups, const Pairing& pairing, int tile_n, int tile_columns,
-                               Storage& storage)
-      : groups_(groups), pairing_(pairing), tile_n_(tile_n), tile_columns_(tile_columns), storage_(storage) {}
+  CUTLASS_DEVICE TileScheduler(const Groups& groups, int tile_n, int tile_columns, Storage& storage)
+      : groups_(groups), tile_n_(tile_n), tile_columns_(tile_columns), storage_(storage) {}
 
-  // Queues the block's next tile: once that is wanted, or if it `hurries`, once the last is queued. False if
-  // there is none. Each turn may have another warp.
-  CUTLASS_DEVICE bool claim(TileQueue<kTokens>& queue, int turn, bool hurries) {
+  // Queues the block's next tile once that is wanted. False if there is none. Each turn may have another
+  // warp.
+  CUTLASS_DEVICE bool claim(TileQueue<kTokens>& queue, int turn) {
     if (turn == 0) {
       lay_out_tiles();
-    } else if (hurries) {
-      queue.ready[(turn - 1) % 2].wait((turn - 1) / 2 % 2);
     } else {
       queue.wanted.wait((turn - 1) % 2);
     }
-    const int index = queue.claims.index(turn, groups_.tiles_taken, pairing_);
+    const int index = claim_index(turn, groups_.tiles_taken);
     const bool exists = index < storage_.tiles_before[groups_.routes.experts];
     publish(queue, turn, exists ? locate(index) : ExpertTile{});
     return exists;
@@ -111,10 +112,6 @@ class TileScheduler {
     return storage_.starts[expert + 1] - storage_.starts[expert];
   }
 
-  CUTLASS_DEVICE unsigned clusters_for(unsigned rows) const {
-    return (ceil_div<unsigned>(rows, kTokens) + pairing_.m_bits()) >> pairing_.m_bits();
-  }
-
   CUTLASS_DEVICE void lay_out_tiles() {
     const Routes& routes = groups_.routes;
     if (routes.starts) {
@@ -125,7 +122,7 @@ class TileScheduler {
     }
     __syncwarp();
     running_sums(storage_.tiles_before, routes.experts,
-                 [&](int expert) { return clusters_for(rows_of(expert)) * tile_columns_; });
+                 [&](int expert) { return ceil_div<unsigned>(rows_of(expert), kTokens) * tile_columns_; });
   }
 
   CUTLASS_DEVICE void sort_few_pairs() {
@@ -160,19 +157,14 @@ class TileScheduler {
       const int other = expert + step;
       if (other < groups_.routes.experts && storage_.tiles_before[other] <= index) expert = other;
     }
-    const unsigned rows = rows_of(expert), clusters = clusters_for(rows);
-    const unsigned local = index - storage_.tiles_before[expert],
-                   band_height = kBandHeight >> pairing_.m_bits();
-    const unsigned band = local / tile_columns_ / band_height * band_height;
-    const unsigned within = local - band * tile_columns_, height = min(clusters - band, band_height);
-    // With a single step of rows, both blocks of a cluster make the same results.
-    const unsigned steps = ceil_div<unsigned>(rows, kTokenStep),
-                   parts = min(clusters << pairing_.m_bits(), steps);
-    const unsigned part = min(pairing_.own_m(band + within % height), parts - 1);
+    const unsigned rows = rows_of(expert), parts = ceil_div<unsigned>(rows, kTokens);
+    const unsigned local = index - storage_.tiles_before[expert];
+    const unsigned band = local / tile_columns_ / kBandHeight * kBandHeight;
+    const unsigned within = local - band * tile_columns_, height = min(parts - band, unsigned{kBandHeight});
+    const unsigned part = band + within % height, steps = ceil_div<unsigned>(rows, kTokenStep);
     const auto start = [&](unsigned i) { return kTokenStep * (steps / parts * i + min(i, steps % parts)); };
-    return {expert, int(storage_.starts[expert] + start(part)),
-            int(pairing_.own_n(within / height) * tile_n_), short(min(rows, start(part + 1)) - start(part)),
-            clusters == 1};
+    return {expert, int(storage_.starts[expert] + start(part)), int(within / height * tile_n_),
+            short(min(rows, start(part + 1)) - start(part)), parts == 1};
   }
 
   CUTLASS_DEVICE int token_of(int row) const {
@@ -196,7 +188,6 @@ class TileScheduler {
   }
 
   const Groups& groups_;
-  const Pairing& pairing_;
   const int tile_n_;
   const unsigned tile_columns_;
   Storage& storage_;

@@ -34,18 +34,16 @@ struct FlexibleMainloop {
 
   // Adds the stages of a K of `depth` >= 1 to the first `rows` tokens of each half. Both must be known to be
   // the same across the warp. `all_issued` runs once the tensor cores need nothing more from this warpgroup.
-  // Each warp releases a stage to all `sharers` blocks of its cluster.
   template <class Stages, class Callback>
   CUTLASS_DEVICE static void run(int rows, Stages& stages, float (&accumulators)[kTokens],
                                  typename Stages::Barriers& barriers, typename Stages::State& state,
-                                 int depth, int sharers, Callback all_issued) {
+                                 int depth, Callback all_issued) {
     // Descriptors do not depend on the width, and CuTe is slow to compile for each.
     const auto thread = cute::make_tiled_mma(InstructionFor<kTokens>{}).get_slice(0);
     const auto a = thread.make_fragment_A(thread.partition_A(stages.weight_tensor()));  // (1, box, k, stage)
     const auto b = thread.make_fragment_B(thread.partition_B(stages.template x_tensor<kIsRagged>()));
     const auto release = [&](int stage) {
-      const int lane = threadIdx.x % 32;
-      barriers.empty[stage].arrive(lane, lane < sharers);
+      if (threadIdx.x % 32 == 0) barriers.empty[stage].arrive();
     };
 
     with_width<kTokens, kStep>(rows, [&](auto width) {

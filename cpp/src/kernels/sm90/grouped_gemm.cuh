@@ -23,8 +23,6 @@ struct GroupedGemm {
   static_assert(kWeightRows == 128 && cute::size<2>(TileShape{}) == kTileK);
   static_assert(kTokens == 32 || kTokens % 64 == 0, "boxes and chunks must fill the tile");
   static constexpr bool kMayGather = !is_expert_down(kPass), kByK = is_by_k(kPass);
-  // After the branches' long epilogue, it would be too late to claim the next tile.
-  static constexpr bool kClaimsEarly = is_expert_branches(kPass);
 
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kBlocksPerSm = 1;
@@ -54,7 +52,6 @@ struct GroupedGemm {
     CUtensorMap token_maps[2];  // For each part of K, unless it gathers.
     Operand x;                  // If it does.
     ExpertResults results;
-    Pairing pairing;
     int k, tile_n, tile_columns;
   };
 
@@ -62,14 +59,12 @@ struct GroupedGemm {
     const WeightBoxes weights = make_weight_boxes(problem, plan);
     const auto token_map = [&](int part) {
       const bool is_used = !problem.groups.gathers && part < weights.parts;
-      return is_used ? make_token_map(problem, Loader::kTokenBox / plan.kernel->cluster.n, part)
-                     : CUtensorMap{};
+      return is_used ? make_token_map(problem, Loader::kTokenBox, part) : CUtensorMap{};
     };
     return {weights,
             {token_map(0), token_map(1)},
             problem.operands.x,
             {problem.output, problem.traffic, problem.groups, weights.rows},
-            Pairing(plan.kernel->cluster),
             int(problem.extents.k),
             plan.tile_n,
             plan.tile_columns};
@@ -86,32 +81,30 @@ struct GroupedGemm {
     } else if (threadIdx.x == 32) {
       shared.queue.init((gathers ? kWarpgroupThreads : kInputCount) + kWarpgroupThreads);
       shared.turns.init();
-      shared.barriers.init(4 * params.pairing.size(), 2 + (gathers ? kWarpgroupThreads : 1));
+      shared.barriers.init(4, 2 + (gathers ? kWarpgroupThreads : 1));
     }
-    params.pairing.begin();
+    __syncthreads();
 
     const int warpgroup = cutlass::canonical_warp_group_idx();
     if (warpgroup == 0) {
       if constexpr (kTokens > 64) cutlass::arch::warpgroup_reg_dealloc<56>();
       produce(params, shared, warp, gathers);
-      params.pairing.end();
     } else {
       if constexpr (kTokens > 64) cutlass::arch::warpgroup_reg_alloc<224>();
       consume(params, shared, warpgroup - 1, warp % 4 == 0);
-      params.pairing.end();
     }
   }
 
   CUTLASS_DEVICE static bool claim(const Params& params, SharedStorage& shared, int turn) {
-    return Scheduler(params.results.groups, params.pairing, params.tile_n, params.tile_columns, shared.table)
-        .claim(shared.queue, turn, kClaimsEarly);
+    return Scheduler(params.results.groups, params.tile_n, params.tile_columns, shared.table)
+        .claim(shared.queue, turn);
   }
 
   // A down pass always follows a kernel of ours, and needs at most its tokens from that. So its weights start
   // loading on each SM that has room.
   CUTLASS_DEVICE static void produce(const Params& params, SharedStorage& shared, int warp, bool gathers) {
     if (kMayGather || warp == kTokenWarp) wait_for_previous_kernel();
-    Loader loader(shared.stages, shared.barriers, shared.queue, params.weights, params.pairing, params.k);
+    Loader loader(shared.stages, shared.barriers, shared.queue, params.weights, params.k);
     if (gathers) {
       loader.gather(params.x, warp);
     } else if (warp == kSchedulerWarp) {
@@ -129,28 +122,18 @@ struct GroupedGemm {
     if (consumer == 1) state.advance(k_tiles);
     wait_for_previous_kernel();
 
-    // The gather needs all four producer warps to keep up, and a consumer is idle until its turn.
-    const auto claim_own = [&](int turn) {
-      if (kMayGather && is_first_warp) claim(params, shared, turn);
-    };
-    if constexpr (kClaimsEarly) claim_own(consumer);
     for (int turn = consumer;; turn += 2) {
-      if constexpr (!kClaimsEarly) claim_own(turn);
+      // The gather needs all four producer warps to keep up, and a consumer is idle until its turn.
+      if (kMayGather && is_first_warp) claim(params, shared, turn);
       const ExpertTile tile = shared.queue.take(turn);
       // The compiler must see that the width is the same across the warp, or it serialises wgmma.
       const int rows = __shfl_sync(kAllLanes, int{tile.rows}, 0);
       if (rows == 0) return;
       float accumulators[kTokens] = {};
       shared.turns.wait(consumer, turn);
-      Product::run(rows, shared.stages, accumulators, shared.barriers, state, k_tiles * kTileK,
-                   params.pairing.size(), pass_turn);
+      Product::run(rows, shared.stages, accumulators, shared.barriers, state, k_tiles * kTileK, pass_turn);
       state.advance(k_tiles);  // Over the other consumer's tile.
-      const Epilogue epilogue(params.results, tile, shared.chunks[consumer], consumer);
-      if constexpr (kClaimsEarly) {
-        epilogue.finish(accumulators, [&] { __builtin_assume(turn >= 0), claim_own(turn + 2); });
-      } else {
-        epilogue.finish(accumulators);
-      }
+      Epilogue(params.results, tile, shared.chunks[consumer], consumer).finish(accumulators);
     }
   }
 };

@@ -46,7 +46,6 @@ struct RaggedGemm {
   struct Params {
     RaggedInputs inputs;
     RaggedTiles tiles;
-    Pairing pairing;
     Groups groups;
     Target results[2];
   };
@@ -56,13 +55,11 @@ struct RaggedGemm {
     const Operand &x = problem.operands.x, &w = problem.operands.w;
     const Extents& extents = problem.extents;
     const auto x_map = [&](const void* data) {
-      return data ? make_ragged_map({data, x.stride}, extents.m, extents.k, kTileK / plan.kernel->cluster.n)
-                  : CUtensorMap{};
+      return data ? make_ragged_map({data, x.stride}, extents.m, extents.k) : CUtensorMap{};
     };
-    const auto w_map = groups.gathers ? CUtensorMap{} : make_ragged_map(w, extents.m, extents.n, kTileK);
+    const auto w_map = groups.gathers ? CUtensorMap{} : make_ragged_map(w, extents.m, extents.n);
     return {{{x_map(x.data), x_map(groups.second_x)}, w_map, w, groups.gathers},
             RaggedTiles(problem, plan),
-            Pairing(plan.kernel->cluster),
             groups,
             {problem.traffic.writes[0], problem.traffic.writes[1]}};
   }
@@ -76,21 +73,19 @@ struct RaggedGemm {
     if (threadIdx.x == kThreads - 1) {
       schedule.tiles.init(32, 3 * kWarpgroupThreads + kBoxes);
       schedule.batches.init(32, kWarpgroupThreads);
-      schedule.claims.init(), shared.turns.init();
-      shared.barriers.init(4 * params.pairing.size(), kWarpgroupThreads + kBoxes);
+      shared.turns.init();
+      shared.barriers.init(4, kWarpgroupThreads + kBoxes);
     }
-    params.pairing.begin();
+    __syncthreads();
     wait_for_previous_kernel();
 
     const int warpgroup = cutlass::canonical_warp_group_idx();
     if (warpgroup == kGather || warpgroup == kOthers) {
       cutlass::arch::warpgroup_reg_dealloc<32>();
       produce(params, shared, warpgroup);
-      params.pairing.end();
     } else {
       cutlass::arch::warpgroup_reg_alloc<224>();
       consume(params, shared, warpgroup - kFirstConsumer);
-      params.pairing.end();
     }
   }
 
@@ -100,10 +95,9 @@ struct RaggedGemm {
     if (warpgroup == kGather) {
       loader.gather();
     } else if (warp == kBoxes) {
-      shared.schedule.run(params.tiles, params.groups.routes.token_of_row, params.groups.tiles_taken,
-                          params.pairing);
+      shared.schedule.run(params.tiles, params.groups.routes.token_of_row, params.groups.tiles_taken);
     } else if (cute::elect_one_sync()) {
-      loader.load_boxes(warp, params.pairing);
+      loader.load_boxes(warp);
     }
   }
 
@@ -128,8 +122,7 @@ struct RaggedGemm {
       const auto pass_turn = [&] { shared.turns.pass(consumer); };
       shared.turns.wait(consumer, turn);
       if (rows > 0) {
-        Product::run(width, shared.stages, accumulators, shared.barriers, state, rows, params.pairing.size(),
-                     pass_turn);
+        Product::run(width, shared.stages, accumulators, shared.barriers, state, rows, pass_turn);
       } else {
         pass_turn();
       }

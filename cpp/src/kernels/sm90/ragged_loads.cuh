@@ -11,7 +11,7 @@
 namespace cutlass_glu::detail::sm90 {
 
 struct RaggedInputs {
-  CUtensorMap x_maps[2];  // For each part. In a cluster, a box has half a stage's rows.
+  CUtensorMap x_maps[2];  // For each part.
   CUtensorMap w_map;      // Unless it gathers.
   Operand w;              // If it does.
   bool gathers;
@@ -26,7 +26,7 @@ class RaggedLoader {
       : inputs_(inputs), schedule_(schedule), stages_(stages), barriers_(barriers) {}
 
   // By one thread for each box of x.
-  CUTLASS_DEVICE void load_boxes(int box, const Pairing& pairing) {
+  CUTLASS_DEVICE void load_boxes(int box) {
     for (unsigned turn = 0;; ++turn) {
       const RaggedTile tile = schedule_.tiles.take(turn);
       if (!tile.exists()) return;
@@ -34,18 +34,15 @@ class RaggedLoader {
       const bool loads_x = offset < tile.of_x.count, loads_w = !inputs_.gathers && offset < tile.of_w.count;
       CUTE_NO_UNROLL
       for (int row = tile.first_row; row < end; row += kTileK, ++state_) {
-        const bool has_half_of_x = pairing.size() > 1 && end - row <= kTileK / 2;
-        uint64_t* full =
-            barriers_.acquire(state_, (loads_x * (2 - has_half_of_x) + loads_w * 2) * kBoxBytes / 2);
-        if (loads_x) {
-          const int height = kTileK >> pairing.n_bits(), first = pairing.rank() * height;
-          load(inputs_.x_maps[tile.part], full, stages_.x[state_.index()][offset + first],
-               tile.of_x.first + offset, row + first, end, height);
-        }
-        if (loads_w) {
-          load(inputs_.w_map, full, stages_.weights[state_.index()][box], tile.of_w.first + offset, row, end,
-               kTileK);
-        }
+        uint64_t* full = barriers_.acquire(state_, (loads_x + loads_w) * kBoxBytes);
+        const int count = min(end - row, kTileK);
+        const auto load = [&](const CUtensorMap& map, void* target, const Span& columns) {
+          constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+          cute::SM90_TMA_LOAD_3D::copy(&map, full, kHint, target, columns.first + offset, kTileK - count,
+                                       row + count);
+        };
+        if (loads_x) load(inputs_.x_maps[tile.part], stages_.x[state_.index()][offset], tile.of_x);
+        if (loads_w) load(inputs_.w_map, stages_.weights[state_.index()][box], tile.of_w);
       }
     }
   }
@@ -87,20 +84,6 @@ class RaggedLoader {
 
  private:
   static constexpr int kBoxBytes = kBoxSide * kRowBytes, kRowsEach = 4;
-
-  // A box that is less than a stage high goes to both blocks.
-  CUTLASS_DEVICE static void load(const CUtensorMap& map, uint64_t* full, void* target, int column, int row,
-                                  int end, int height) {
-    constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-    const int count = min(end - row, height);
-    if (count <= 0) return;
-    if (height < kTileK) {
-      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, full, Pairing::kBoth, kHint, target, column,
-                                             height - count, row + count);
-    } else {
-      cute::SM90_TMA_LOAD_3D::copy(&map, full, kHint, target, column, height - count, row + count);
-    }
-  }
 
   CUTLASS_DEVICE const uint4* unit_at(uint32_t index) const {
     return static_cast<const uint4*>(inputs_.w.data) + index;

@@ -16,8 +16,7 @@ struct Span {
 
 struct alignas(16) RaggedTile {
   int first_row, rows;  // The expert's, over which it sums.
-  Span of_x;            // Empty once there are no more tiles.
-  Span of_w;            // That of a cluster's second block may lie past the edge.
+  Span of_x, of_w;      // Empty once there are no more tiles.
   int expert, part;
 
   CUTLASS_DEVICE bool exists() const { return of_x.count > 0; }
@@ -36,13 +35,13 @@ class RaggedTiles {
         boxes_each_(ceil_div(x_columns_, kBoxSide) / plan.tile_rows),
         spare_boxes_(ceil_div(x_columns_, kBoxSide) % plan.tile_rows) {}
 
-  CUTLASS_DEVICE RaggedTile locate(int index, const int* starts, const Pairing& pairing) const {
+  CUTLASS_DEVICE RaggedTile locate(int index, const int* starts) const {
     int result, within;
     per_part_(result, within, index);
     const int expert = result >> part_bits_;
     if (expert >= experts_) return {};
     const TileIndex place = order_[within];
-    const int of_x = first_of_x(place.m), of_w = pairing.own_n(place.n) * tile_n_;
+    const int of_x = first_of_x(place.m), of_w = place.n * tile_n_;
     return {starts[expert],
             starts[expert + 1] - starts[expert],
             {of_x, min(first_of_x(place.m + 1), x_columns_) - of_x},
@@ -104,14 +103,12 @@ struct RaggedSchedule {
   int starts[kMaxExperts + 1];
   Ring<RaggedTile> tiles;
   Ring<TokenBatch> batches;  // Even if nothing is gathered, since they keep the claims close to the loads.
-  TileClaims claims;
 
   // By one warp. `token_of_row` may be null.
-  CUTLASS_DEVICE void run(const RaggedTiles& all, const int* token_of_row, int* counter,
-                          const Pairing& pairing) {
+  CUTLASS_DEVICE void run(const RaggedTiles& all, const int* token_of_row, int* counter) {
     const int lane = threadIdx.x % 32;
     for (unsigned turn = 0, batch = 0;; ++turn) {
-      const RaggedTile tile = all.locate(claims.index(turn, counter, pairing), starts, pairing);
+      const RaggedTile tile = all.locate(claim_index(turn, counter), starts);
       tiles.put(turn, [&](RaggedTile& item, OrderingBarrier& ready) {
         if (lane == 0) item = tile;
         ready.arrive();

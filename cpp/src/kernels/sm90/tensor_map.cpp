@@ -125,10 +125,9 @@ CUtensorMap make_token_map(const Problem& problem, int box_rows, int part) {
 }
 
 // It is a stack of matrices of one box's height, each of which ends a row later than the last.
-CUtensorMap make_ragged_map(const Operand& matrix, int64_t rows, int64_t columns, int box_rows) {
-  const uintptr_t before =
-      reinterpret_cast<uintptr_t>(matrix.data) - box_rows * matrix.stride * kElementBytes;
-  return make_map({reinterpret_cast<const void*>(before), matrix.stride}, box_rows, columns, box_rows, kTileK,
+CUtensorMap make_ragged_map(const Operand& matrix, int64_t rows, int64_t columns) {
+  const uintptr_t before = reinterpret_cast<uintptr_t>(matrix.data) - kTileK * matrix.stride * kElementBytes;
+  return make_map({reinterpret_cast<const void*>(before), matrix.stride}, kTileK, columns, kTileK, kTileK,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, {rows + 1, matrix.stride});
 }
 

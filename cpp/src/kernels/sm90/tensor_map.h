@@ -52,9 +52,9 @@ WeightBoxes make_weight_boxes(const Problem& problem, const Plan& plan);
 // no box needs zeros.
 CUtensorMap make_token_map(const Problem& problem, int box_rows, int part = 0);
 
-// For runs of rows that end anywhere. With `count` rows from `first` on, the box at (column, box_rows -
+// For runs of rows that end anywhere. With `count` rows from `first` on, the box at (column, kTileK -
 // count, first + count) has those, and then zeros.
-CUtensorMap make_ragged_map(const Operand& matrix, int64_t rows, int64_t columns, int box_rows);
+CUtensorMap make_ragged_map(const Operand& matrix, int64_t rows, int64_t columns);
 
 // For a matrix with aligned rows and the shape of y. Swizzled if a box's row is 32, 64 or 128 bytes long.
 CUtensorMap make_box_map(const Operand& matrix, const Output& output, int box_rows, int box_columns);

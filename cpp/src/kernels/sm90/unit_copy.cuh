@@ -12,8 +12,9 @@ constexpr int kRowBytes = kTileK * kElementBytes;
 // Where TMA would put that unit of that row.
 CUTLASS_DEVICE uint32_t swizzled_offset(int row, int unit) { return row * kRowBytes + 16 * (unit ^ row % 8); }
 
+// The rest of the row is wanted soon, so L2 fetches some of it too.
 CUTLASS_DEVICE void copy_unit(uint32_t target, const uint4* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
 }
 
 // The rest of the unit is zeroed. This form takes several times the instructions.
