@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from .._codegen.activations import Activation
@@ -18,6 +19,8 @@ from .padding import aligned_copy
 from .passes import launch
 
 _LOW_RANK = "no kernel of the experts takes LoRA's factors; for inference, merge the adapters"
+# Tensor cores truncate as they add. Over more of an expert's rows, that would show in a float16 gradient.
+_MAX_FLOAT16_TOKENS = 2**19
 
 
 def forward(routed: Routed, backend: str, saves: bool = False) -> tuple[Tensor, Any]:
@@ -89,9 +92,10 @@ def gradients(
 ) -> list[Tensor]:
     """Those of the tensors that `needs` flags. `branches` are those that the forward kept, if any."""
     activation = find_activation(routed.layer.activation, is_new_use=False)
-    index = (
-        gate_index(activation) if dout.is_cuda and backend != "fallback" and not routed.factors() else None
-    )
+    if backend == "auto" and dout.dtype is torch.float16 and dout.shape[:-1].numel() > _MAX_FLOAT16_TOKENS:
+        backend = "fallback"
+    may_launch = dout.is_cuda and backend != "fallback" and not routed.factors()
+    index = gate_index(activation) if may_launch else None
 
     def by_kernels(tensors: Sequence[Any], rows: Tensor) -> list[Tensor]:
         bits = sum(1 << place for place, is_needed in enumerate(needs) if is_needed)

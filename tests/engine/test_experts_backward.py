@@ -15,6 +15,7 @@ from experts import (
     free_buffers_of_nan,
     host_may_not_wait,
     launches_of,
+    loop,
     mixture,
     step,
     with_absent_choices,
@@ -233,6 +234,19 @@ def test_a_graph_that_the_fallback_would_have_to_wait_in_is_refused(monkeypatch)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with backend("fallback"), pytest.raises(RuntimeError, match="a CUDA graph cannot hold the gradients"):
         step(given)
+
+
+@pytest.mark.parametrize(("tokens", "takes_kernels"), [(2**19, True), (2**20, False)])
+def test_a_float16_gradient_over_very_many_rows_of_one_expert(tokens, takes_kernels):
+    given = mixture("cuda", torch.float16, tokens=tokens, experts=1, top_k=1, n=64, h=64, bias=False)
+    dout = torch.randn(tokens, 64).to(given.x) / 32
+    exact, eager = (step(tensors, dout, loop) for tensors in (given.changed(torch.Tensor.double), given))
+    with backend("auto"):
+        found, out = step(given, dout), given.trainable().run()
+    for name in WEIGHTS:
+        assert (found[name] - exact[name]).norm() <= 2 * (eager[name] - exact[name]).norm(), name
+    launched = kernels_launched(lambda: out.backward(dout, retain_graph=True))
+    assert any("dual_gemm_kernel" in name for name in launched) == takes_kernels
 
 
 def test_out_of_memory_is_torchs_own_error():
