@@ -172,7 +172,10 @@ def step(given, dout=None, function=None, **options):
     leaves = given.trainable()
     out = function(leaves) if function else leaves.run(**options)
     dout = torch.linspace(-1, 1, out.numel()).view(out.shape) if dout is None else dout
-    found = torch.autograd.grad(out, [*leaves.floats().values()], dout.to(out))
+    if function and not out.requires_grad:  # The plain loop, where no expert has a row.
+        found = map(torch.zeros_like, leaves.floats().values())
+    else:
+        found = torch.autograd.grad(out, [*leaves.floats().values()], dout.to(out))
     return {"out": out.detach(), **dict(zip(leaves.floats(), found, strict=True))}
 
 

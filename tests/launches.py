@@ -56,7 +56,7 @@ def launch_experts(purpose, pool, m):
     routing = expert_ids(m, pool.device), pool[-4:].view(-1)[: 2 * m].view(m, 2)
     if purpose in EXPERT_PASSES:
         return moe(x, w, v, down, *routing, *biases)
-    routed = Routed(Layer(x, w, v, *biases[:2], down, biases[2]), *routing)
+    routed = Routed(Layer(x, w, v, *biases[:2], down, biases[2], "silu"), *routing)
     needs = [tensor is not None and tensor.is_floating_point() for tensor in routed.tensors()]
     found = experts.gradients(routed, pool[:m, :64], None, needs, "dual_gemm")
     return torch.cat([gradient.flatten() for gradient in found])
