@@ -12,6 +12,7 @@ from ._gates.definition import gate
 from ._models.experts_module import Experts
 from ._models.modules import GLU, GatedMLP
 from ._models.patching import patch, unpatch
+from ._spec.float8 import Float8Weight
 from ._stored import restore
 
 from . import _version1  # noqa: F401  # isort: skip (it adds to the modules above)
@@ -20,6 +21,7 @@ __version__ = next((found.version for found in _metadata.distributions(name="cut
 __all__ = [
     "GLU",
     "Experts",
+    "Float8Weight",
     "GatedMLP",
     "backend",
     "explain",

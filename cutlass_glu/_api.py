@@ -11,14 +11,17 @@ from ._ops.autograd import run
 from ._ops.containers import is_jagged
 from ._ops.differentiable import needs_gradients, why_plain
 from ._ops.plain import why_for_weights
+from ._spec.float8 import Float8Weight, float8_weights, prepared
 from ._spec.layer import Layer, autocast_target, check, check_types
 from ._spec.routed import Routed
+
+Weight = Tensor | Float8Weight
 
 
 def glu(
     x: Tensor,
-    w: Tensor,
-    v: Tensor | None = None,
+    w: Weight,
+    v: Weight | None = None,
     b: Tensor | None = None,
     c: Tensor | None = None,
     *,
@@ -39,9 +42,9 @@ def glu(
 
 def gated_mlp(
     x: Tensor,
-    w: Tensor,
-    v: Tensor | None,
-    down: Tensor,
+    w: Weight,
+    v: Weight | None,
+    down: Weight,
     b: Tensor | None = None,
     c: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -61,9 +64,9 @@ def gated_mlp(
 
 def moe(
     x: Tensor,
-    w: Tensor,
-    v: Tensor | None,
-    down: Tensor,
+    w: Weight,
+    v: Weight | None,
+    down: Weight,
     expert_ids: Tensor,
     expert_weights: Tensor,
     b: Tensor | None = None,
@@ -90,9 +93,9 @@ def moe(
 
 def grouped_mlp(
     x: Tensor,
-    w: Tensor,
-    v: Tensor | None,
-    down: Tensor,
+    w: Weight,
+    v: Weight | None,
+    down: Weight,
     offsets: Tensor,
     b: Tensor | None = None,
     c: Tensor | None = None,
@@ -115,6 +118,8 @@ def grouped_mlp(
 
 
 def _checked(layer: Layer, has_experts: bool = False) -> Layer:
+    if float8_weights(layer):
+        return prepared(layer, has_experts)
     check_types(layer)
     layer = layer._replace(x=layer.x.values()) if is_jagged(layer.x) and not has_experts else layer
     check(layer, autocast_target(layer.x), has_experts)
@@ -123,9 +128,9 @@ def _checked(layer: Layer, has_experts: bool = False) -> Layer:
 
 def fused_glu(
     x: Tensor,
-    w: Tensor,
+    w: Weight,
     b: Tensor | None = None,
-    v: Tensor | None = None,
+    v: Weight | None = None,
     c: Tensor | None = None,
     activation: str | Gate = "none",
 ) -> Tensor:
@@ -146,8 +151,8 @@ def fused_glu(
 
 def explain(
     x: Tensor,
-    w: Tensor,
-    v: Tensor | None = None,
+    w: Weight,
+    v: Weight | None = None,
     b: Tensor | None = None,
     c: Tensor | None = None,
     *,
@@ -163,7 +168,8 @@ def explain(
 
     With a w of `[E, N, K]` it speaks of `moe` and `grouped_mlp`, and x stands for the rows of all experts.
     """
-    has_experts = isinstance(w, Tensor) and w.dim() == 3
+    stored = w.data if isinstance(w, Float8Weight) else w
+    has_experts = isinstance(stored, Tensor) and stored.dim() == 3
     layer = _checked(Layer(x, w, v, b, c, layout=layout), has_experts)
     known, trains = find_activation(activation), needs_gradients(layer)
     purpose = Pass.SAVE if trains and not recompute else Pass.FORWARD

@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._spec.float8 import Float8Weight
 from .._spec.layer import Layer
 from .._torch import is_transforming
+from .float8 import linear
 from .library import describe_gpu, native
 from .padding import ALIGNMENT
 
@@ -44,7 +46,11 @@ class Loop:
         return zip(self._counts, rows.split([*self._counts.values(), self._spare]), strict=False)
 
     @staticmethod
-    def _by_expert(tensor: Tensor) -> Any:
+    def _by_expert(tensor: Tensor | Float8Weight) -> Any:
+        if isinstance(tensor, Float8Weight):
+            if tensor.shape[0] == 0:
+                return [Float8Weight(*(one.new_zeros(one.shape[1:]) for one in (tensor.data, tensor.scale)))]
+            return [*map(Float8Weight, tensor.data, tensor.scale)]
         if tensor.shape[0] == 0:
             return [tensor.sum(0)]
         # The backward of each index would make a gradient of the whole tensor's size.
@@ -62,7 +68,7 @@ class Loop:
     def _products(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         weights, biases = self._by_expert(weight), None if bias is None else self._by_expert(bias)
         parts = [
-            F.linear(own, weights[e], None if biases is None else biases[e]) for e, own in self._parts(rows)
+            linear(own, weights[e], None if biases is None else biases[e]) for e, own in self._parts(rows)
         ]
         return torch.cat([*parts, parts[0].new_zeros(self._spare, parts[0].shape[1])])
 

@@ -18,6 +18,7 @@ from .. import _torch
 from .._engine import passes
 from .._engine.backend import current_backend, overrides
 from .._engine.padding import waits_for_the_host
+from .._spec.float8 import float8_weights
 from .._spec.layer import TENSORS, Layer, autocast_target, check, check_types
 from .._spec.layouts import as_rows, split_of
 from . import autocast, containers, differentiable, plain, schemas, steps
@@ -66,6 +67,8 @@ def _under_autocast(layer: Layer, target: torch.dtype, trains: bool) -> Tensor:
 
 
 def _through_an_op(layer: Layer) -> Tensor:
+    if float8_weights(layer):
+        return plain.run(layer, plain.why_always(layer))
     if not isinstance(layer.x, Proxy):  # torch.fx knows nothing of its tensors, and only records the op.
         check_types(layer)
         if containers.holds_any(layer):

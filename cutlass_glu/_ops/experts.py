@@ -11,6 +11,7 @@ from torch.fx import Proxy
 from .. import _torch
 from .._engine import experts
 from .._engine.backend import current_backend, overrides
+from .._spec.float8 import float8_weights
 from .._spec.layer import Layer, autocast_dtype, autocast_target, is_dtensor
 from .._spec.routed import Routed, check_routed, check_routed_types
 from . import autocast, expert_gradients, plain, schemas
@@ -49,6 +50,8 @@ def cast(routed: Routed, target: torch.dtype, is_followed: bool) -> Routed:
 
 def _through_an_op(routed: Routed) -> Tensor:
     layer = routed.layer
+    if float8_weights(layer):
+        return plain.run_experts(routed, plain.why_always(layer))
     if not isinstance(layer.x, Proxy):  # torch.fx knows nothing of its tensors, and only records the op.
         check_routed_types(routed)
         _refuse_containers(routed)

@@ -93,6 +93,9 @@ def _register(counter: Any) -> None:
     counter.register_flop_formula(schemas.expert_gradients.overloadpacket)(_expert_gradients)
     for op in (schemas.forward, schemas.layer, schemas.saving_forward):
         counter.register_flop_formula(op.overloadpacket)(partial(_forward, op))
+    counter.register_flop_formula(schemas.float8_product.overloadpacket)(
+        lambda rows, data, *_, **__: _products(rows, data)
+    )
     steps: dict[Any, Callable[..., int]] = {
         schemas.branch_gradients: _branch_gradients,
         schemas.input_gradient: lambda of_w, of_v, w, v, *_, **__: _products(of_w, w, v),

@@ -12,15 +12,20 @@ from .._engine.backend import current_backend
 from .._engine.routing import refusal, route
 from .._gates.definition import find_activation
 from .._spec import formula
+from .._spec.float8 import float8_weights, prepared
 from .._spec.layer import TENSORS, Layer, autocast_target, check, check_layout, redefines_ops
-from .._spec.routed import Routed, check_routed, check_routing
+from .._spec.routed import Routed, check_routed, check_routing, check_routing_types
+from .._torch import never_compiled
 from .differentiable import why_transformed
+from .float8 import linear
 
 _ONNX = "ONNX needs standard ops"
 BUDGET = "a memory budget needs GEMMs that the compiler can weigh"
 
 
 def why_for_weights(layer: Layer) -> str | None:
+    for name in float8_weights(layer):
+        return f"{name} is a Float8Weight, which needs products with scales"
     for name in TENSORS:
         if name not in ("x", "low_x") and redefines_ops(weight := getattr(layer, name)):
             return f"{name} is a {type(weight).__name__}, a tensor subclass that needs calls of F.linear"
@@ -38,27 +43,37 @@ def why_always(layer: Layer) -> str | None:
     return _ONNX if is_for_onnx() else why_for_weights(layer)
 
 
-def run(layer: Layer, reason: str) -> Tensor:
-    if why_for_weights(layer):  # Such a weight's own shape and dtype may be those of its packed bytes.
+def run(layer: Layer, reason: str | None) -> Tensor:
+    if float8_weights(layer):
+        layer = prepared(layer)
+    elif why_for_weights(layer):  # A subclass's own shape and dtype may be those of its packed bytes.
         check_layout(layer)
     else:
         check(layer, autocast_target(layer.x))
     activation = find_activation(layer.activation)
+    plainly = partial(formula.run, layer, activation, linear=linear)
     if reason == _ONNX:
-        return formula.run(layer, activation, formula.eager_gate)
+        if float8_weights(layer):
+            raise NotImplementedError("float8 weights cannot be exported to ONNX")
+        return plainly(formula.eager_gate)
     if (layer.backend or current_backend()) == "dual_gemm":
         raise refusal(*route(layer, activation, "dual_gemm", plain_because=reason).reasons)
     if layer.recompute and torch.is_grad_enabled() and not why_transformed(layer):
-        out: Tensor = checkpoint(lambda _: formula.run(layer, activation), layer.x, use_reentrant=False)
+        out: Tensor = checkpoint(lambda _: plainly(), layer.x, use_reentrant=False)
         return out
-    return formula.run(layer, activation, formula.eager_gate if reason == BUDGET else formula.apply_gate)
+    return plainly(formula.eager_gate if reason == BUDGET else formula.apply_gate)
 
 
-def run_experts(routed: Routed, reason: str) -> Tensor:
+@never_compiled  # Its loop follows the routing.
+def run_experts(routed: Routed, reason: str | None) -> Tensor:
     layer, target = routed.layer, autocast_target(routed.layer.x)
     if reason == _ONNX:  # A trace of the loop would hold one routing for ever.
         raise NotImplementedError("cutlass_glu's experts cannot be exported to ONNX")
-    if why_for_weights(layer):
+    if float8_weights(layer):
+        check_routing_types(routed)
+        routed = routed._replace(layer=(layer := prepared(layer, has_experts=True)))
+        check_routing(routed)
+    elif why_for_weights(layer):
         check_layout(layer)
         check_routing(routed)
     else:

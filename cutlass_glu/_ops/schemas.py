@@ -1,6 +1,7 @@
 """The ops that compilers, tracers and dispatch modes see.
 
-`forward` is public. Exports also store `_layer` and `_experts`, and once decomposed `_saving_forward`.
+`forward` is public. Exports also store `_layer`, `_experts` and `_float8_product`, and once decomposed
+`_saving_forward`.
 The steps of the backward are separate, so that a graph can drop one, and free each matrix once it is spent.
 No schema may change: torch.compile's cache on disk holds calls of all of them, and outlasts an upgrade.
 """
@@ -55,4 +56,7 @@ saving_experts = _define(f"_saving_experts({_EXPERTS}) -> (Tensor, Tensor)")
 expert_gradients = _define(
     "_gradients_of_experts(Tensor dout, Tensor?[] tensors, str activation, str? layout, bool[] needs, "
     "Tensor? branches, str? backend) -> Tensor[]"
+)
+float8_product = _define(
+    "_float8_product(Tensor rows, Tensor data, Tensor scale, ScalarType dtype, bool is_reversed) -> Tensor"
 )

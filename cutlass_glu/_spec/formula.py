@@ -16,6 +16,8 @@ from .layer import Layer
 from .layouts import as_rows, columns_met, halves, split_of
 from .tensor_ops import TensorOps
 
+Linear = Callable[..., Tensor]
+
 # torch's own function for each built-in activation.
 TORCH_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda gate: gate,
@@ -55,10 +57,10 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.itemsize < 4 else tensor
 
 
-def branches(layer: Layer) -> tuple[Tensor, Tensor]:
+def branches(layer: Layer, linear: Linear = F.linear) -> tuple[Tensor, Tensor]:
     """The gate and the value, as matrices."""
     rows = as_rows(layer.x)
-    gate, value = F.linear(rows, layer.w, layer.b), None if layer.layout else F.linear(rows, layer.v, layer.c)
+    gate, value = linear(rows, layer.w, layer.b), None if layer.layout else linear(rows, layer.v, layer.c)
     if layer.low_x is not None:
         for_w, for_v = columns_met(layer.low_x, split_of(layer.low_x, layer.low_w))
         gate = gate + F.linear(for_w, layer.low_w)
@@ -93,10 +95,12 @@ def differentiate(
     return dy * along_gate.slope, dy * along_value.slope, along_gate.value
 
 
-def run(layer: Layer, activation: Activation, apply: Callable[..., Tensor] = apply_gate) -> Tensor:
-    """It gives the weights to `F.linear`, and asks nothing else of them."""
-    gate, value = branches(layer)
+def run(
+    layer: Layer, activation: Activation, apply: Callable[..., Tensor] = apply_gate, linear: Linear = F.linear
+) -> Tensor:
+    """It gives the weights to `linear`, and asks nothing else of them."""
+    gate, value = branches(layer, linear)
     if (n := gate.shape[1]) != value.shape[1]:
         raise ValueError(f"the gate has {n} columns and the value {value.shape[1]}; expected as many of each")
     y = apply(activation, *(branch.view(*layer.x.shape[:-1], n) for branch in (gate, value)))
-    return y if layer.down is None else F.linear(y, layer.down, layer.down_bias)
+    return y if layer.down is None else linear(y, layer.down, layer.down_bias)

@@ -1,6 +1,5 @@
 """The one record of a call, and the check that names the first of its arguments that is unfit."""
 
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,6 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter, type(None), FakeTensor, FunctionalTensor)
 TENSORS = ("x", "w", "v", "b", "c", "down", "down_bias", "low_x", "low_w", "low_v")
-_tensors_of = attrgetter(*TENSORS)
 
 
 class Layer(NamedTuple):
@@ -110,7 +108,10 @@ def check_place(name: str, tensor: Tensor, x: Tensor) -> None:
 def check_kind(name: str, tensor: Tensor, x: Tensor, autocast: torch.dtype | None) -> None:
     check_place(name, tensor, x)
     if tensor.dtype not in DTYPES:
-        raise TypeError(f"{name} has dtype {tensor.dtype}; expected one of {', '.join(map(str, DTYPES))}")
+        expected = ", ".join(map(str, DTYPES))
+        if tensor.dtype == torch.float8_e4m3fn and name in ("w", "v", "down"):
+            expected += ", or a Float8Weight that has its scale too"
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected one of {expected}")
     if autocast_dtype(tensor.dtype, autocast) != autocast_dtype(x.dtype, autocast):
         raise TypeError(f"{name} has dtype {tensor.dtype}; expected {x.dtype}, the dtype of x")
 
@@ -159,10 +160,8 @@ def check(layer: Layer, autocast: torch.dtype | None = None, has_experts: bool =
     if not (isinstance(x := layer.x, Tensor) and isinstance(layer.w, Tensor)):
         check_types(layer)
     usual = x.dtype if x.dtype in DTYPES else None, x.device, torch.strided, False
-    for name, item in zip(TENSORS, _tensors_of(layer), strict=True):
-        if item is not None and not (
-            isinstance(item, Tensor) and (item.dtype, item.device, item.layout, item.is_nested) == usual
-        ):
+    for name, item in layer.tensors().items():
+        if not (isinstance(item, Tensor) and (item.dtype, item.device, item.layout, item.is_nested) == usual):
             check_types(layer)
             check_kind(name, item, x, autocast)
     check_layout(layer)

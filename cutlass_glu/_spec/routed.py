@@ -68,10 +68,17 @@ def as_routed(*arguments: Any) -> Routed:
     return Routed(Layer(*arguments[:7], *arguments[14:]), *arguments[7:14])
 
 
+def check_routing_types(routed: Routed) -> None:
+    """And that there is a `down`, which a dense layer can do without."""
+    if routed.layer.down is None:
+        check_type("down", None)
+    for name, item in routed.routing().items():
+        check_type(name, item)
+
+
 def check_routed_types(routed: Routed) -> None:
     check_types(routed.layer)
-    for name, item in {"down": routed.layer.down, **routed.routing()}.items():
-        check_type(name, item)
+    check_routing_types(routed)
 
 
 def check_routing(routed: Routed) -> None:

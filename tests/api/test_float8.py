@@ -1,0 +1,448 @@
+"""Float8 weights. The oracle is float64 on `data * scale`, and eager is a 16-bit call on that product."""
+
+import pickle
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from experts import Mixture, free_buffers_of_nan, loop, mixture, with_counts
+from support import ACTIVATIONS, LAYOUTS, assert_same, each_half, example_gates, mlp
+from torch.utils.flop_counter import FlopCounterMode
+
+from cutlass_glu import Float8Weight, backend, explain, fused_glu, gated_mlp, glu, moe
+from cutlass_glu._bench.reference import Judge, gated
+from cutlass_glu._engine import float8
+
+E4M3 = torch.float8_e4m3fn
+FORMS = ("tensor", "row", "block")
+WEIGHTS = ("w", "v", "down")
+each_form = pytest.mark.parametrize("form", FORMS)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    return request.param
+
+
+def spread(scale, shape, form):
+    """A scale for each element."""
+    if form == "block":
+        scale = scale.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., : shape[-2], : shape[-1]]
+    return scale.double().expand(shape)
+
+
+def quantised(weight, form):
+    """And what it stands for. Scales differ, in sign too, so that one in the wrong place shows."""
+    *experts, n, k = weight.shape
+    sizes = {"tensor": (1, 1), "row": (n, 1), "block": (-(-n // 128), -(-k // 128))}[form]
+    scale = (1 + 3 * torch.rand(*experts, *sizes, device=weight.device)) * 8 / 448 / max(k, 1) ** 0.5
+    scale *= torch.randn_like(scale).sign()
+    each = spread(scale, weight.shape, form)
+    data = (weight / each).float().to(E4M3)
+    return Float8Weight(data, scale), data.double() * each
+
+
+def in_float8(tensors, form, names=WEIGHTS):
+    """The tensors with float8 weights, and the same in float64."""
+    pairs = {name: quantised(one, form) for name, one in tensors.given().items() if name in names}
+    floats = {name: one.double() for name, one in tensors.given().items() if one.is_floating_point()}
+    return (
+        tensors._replace(**{name: pair[0] for name, pair in pairs.items()}),
+        tensors._replace(**floats | {name: pair[1] for name, pair in pairs.items()}),
+    )
+
+
+def merge(gate, value, layout, dim):
+    if layout == "interleaved":
+        return torch.stack([gate, value], dim).flatten(dim - 1, dim)
+    return torch.cat([gate, value] if layout == "gate_first" else [value, gate], dim)
+
+
+def merged(given, layout):
+    """Scales for tensors become those for branches."""
+    if layout is None:
+        return given
+    parts = [(getattr(given.w, part), getattr(given.v, part)) for part in ("data", "scale")]
+    data = merge(*(one.view(torch.uint8) for one in parts[0]), layout, -2).view(E4M3)
+    b = None if given.b is None else merge(given.b, given.c, layout, -1)
+    return given._replace(w=Float8Weight(data, merge(*parts[1], layout, -2)), v=None, b=b, c=None)
+
+
+def ours(given, **options):
+    if isinstance(given, Mixture):
+        return given.run(**options)
+    return (glu if given.down is None else gated_mlp)(**{"v": None, **given.given()}, **options)
+
+
+def plainly(given, activation="silu"):
+    if isinstance(given, Mixture):
+        return loop(given, activation)
+    y = gated(activation, F.linear(given.x, given.w, given.b), F.linear(given.x, given.v, given.c))
+    return y if given.down is None else F.linear(y, given.down, given.down_bias)
+
+
+def narrowed(exact, dtype):
+    kept = ("expert_ids", "expert_weights", "offsets")
+    return exact._replace(**{name: one.to(dtype) for name, one in exact.given().items() if name not in kept})
+
+
+def assert_right(out, exact, dtype, activation="silu"):
+    judge = Judge(plainly(exact, activation), plainly(narrowed(exact, dtype), activation))
+    assert (out.shape, out.dtype, out.is_contiguous()) == (judge.exact.shape, dtype, True)
+    assert judge.is_within(out, 2), (judge.error(out), judge.eager_error)
+
+
+def dense_and_routed(place, dtype=torch.bfloat16, k=320, n=256):
+    tokens = mixture(place, dtype, k=k, n=n, h=136)
+    return mlp(96, k, n, place, dtype), tokens, tokens.in_groups([10, 10, 41, 90])
+
+
+@each_half
+@each_form
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_function_form_and_layout(place, dtype, form, layout):
+    for tensors in (mlp(96, 320, 256, place, dtype, down=False), *dense_and_routed(place, dtype)):
+        given, exact = in_float8(tensors, form)
+        if (form, layout) == ("block", "interleaved"):  # Its blocks hold rows of both branches.
+            w, whole = quantised(merge(tensors.w, tensors.v, layout, -2), form)
+            given = merged(given, layout)._replace(w=w)
+            exact = exact._replace(w=whole[..., 0::2, :], v=whole[..., 1::2, :])
+        else:
+            given = merged(given, layout)
+        assert_right(ours(given, layout=layout), exact, dtype)
+
+
+@pytest.mark.parametrize("names", [("w", "v"), ("down",)], ids="-".join)
+def test_some_weights_stay_in_16_bits_and_blocks_are_partial(place, names):
+    for tensors in dense_and_routed(place, n=192):
+        given, exact = in_float8(tensors, "block", names)
+        assert_right(ours(given), exact, torch.bfloat16)
+
+
+@pytest.mark.parametrize("activation", [*ACTIVATIONS, "clamped_swiglu", "mish_glu"])
+def test_every_gate(activation):
+    name = activation if activation in ACTIVATIONS else example_gates()[activation].name
+    given, exact = in_float8(mlp(96, 200, 136), "block")
+    assert_right(ours(given, activation=name), exact, torch.bfloat16, name)
+
+
+@each_form
+def test_a_weight_of_several_parts(place, form, monkeypatch):
+    monkeypatch.setattr(float8, "_PART_ELEMENTS", 100 * 320)
+    given, exact = in_float8(mlp(96, 320, 300, place), form)
+    assert_right(ours(given), exact, torch.bfloat16)
+    assert_gradients_are_right(given, exact)
+
+
+def test_fused_glu_activates_v():
+    given, _ = in_float8(mlp(8, 64, 48, down=False), "row")
+    assert_same(fused_glu(given.x, given.v, given.c, given.w, given.b, "silu"), ours(given))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (1, 1, 1), (1, 48, 1)])
+def test_experts_may_share_their_scales(shape):
+    given, exact = in_float8(mixture(), "tensor")
+    scale = 0.002 + 0.002 * torch.rand(shape)
+    given, exact = (
+        given._replace(w=Float8Weight(given.w.data, scale)),
+        exact._replace(w=given.w.data.double() * scale),
+    )
+    assert_right(ours(given), exact, torch.bfloat16)
+
+
+def test_a_scale_is_not_rounded_to_a_power_of_two(place):
+    weight = Float8Weight(torch.ones(8, 128, device=place).to(E4M3), torch.tensor(1.5, device=place))
+    x = torch.ones(1, 128, dtype=torch.float16, device=place)
+    assert glu(x, weight, weight, activation="none").unique().tolist() == [192 * 192]
+
+
+@each_half
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_branch_has_its_own_scale(place, dtype, layout):
+    tensors = mlp(96, 256, 192, place, dtype, bias=False, down=False)
+    data = torch.randn(2, 192, 256, device=place).mul(30).to(E4M3)
+    w, v = (
+        Float8Weight(one, torch.full((1, 1), scale, device=place))
+        for one, scale in zip(data, (1e-6, 1.0), strict=True)
+    )
+    exact = tensors._replace(x=tensors.x.double(), w=w.data.double() * w.scale, v=v.data.double())
+    assert_right(ours(merged(tensors._replace(w=w, v=v), layout), layout=layout), exact, dtype)
+
+
+def test_a_scale_below_float16s_range(place):
+    x = torch.full((4, 256), 4096, dtype=torch.float16, device=place)
+    data = torch.ones(8, 256, device=place).to(E4M3)
+    for sizes in ((8, 1), (1, 2)):
+        tiny = Float8Weight(data, torch.full(sizes, 2.0**-28, device=place))
+        assert glu(x, tiny, tiny, activation="none").unique().tolist() == [2.0**-16]
+
+
+def test_blocks_of_very_different_scales(place):
+    x = torch.randn(64, 256, device=place).half() * (torch.arange(256, device=place) >= 128)
+    data = torch.randn(128, 256, device=place).mul(50).to(E4M3)
+    for scales in ([100, 1e-5], [0, -1e-5]):
+        w = Float8Weight(data, torch.tensor([scales], device=place))
+        branch = 128 * x.double() @ (data.double() * w.scale[0, 1]).T
+        error = glu(128 * x, w, w, activation="none") - branch**2
+        assert error.norm() < 1.5e-3 * branch.square().norm()
+
+
+def test_a_float16_gradient_through_a_small_scale(place):
+    x = torch.zeros(4, 128, dtype=torch.float16, device=place, requires_grad=True)
+    w = Float8Weight(torch.full((256, 128), 256, device=place).to(E4M3), torch.tensor(2.0**-16, device=place))
+    y = glu(x, w, w, x.new_ones(256), x.new_zeros(256), activation="none")
+    assert torch.autograd.grad(y, x, torch.full_like(y, 2.0**-12))[0].unique().tolist() == [2.0**-12]
+
+
+@each_form
+def test_zeros_give_finite_results(place, form):
+    given, exact = in_float8(mlp(96, 256, 256, place, torch.float16, bias=False), form)
+    for x in (given.x, exact.x):
+        x[:2], x[1, 7] = 0, 2.0**-10
+    if form != "tensor":  # 128 columns of y are then zero.
+        given.v.scale[: 128 if form == "row" else 1], exact.v[:128] = 0, 0
+        given.v.data.view(torch.uint8)[:128] = 0x7F  # NaN, as torchao leaves there.
+    assert_right(ours(given), exact, torch.float16)
+
+
+def test_the_scales_dtype_changes_no_bit(place):
+    given, _ = in_float8(mlp(40, 320, 192, place), "block")
+    powers = {name: getattr(given, name).scale.abs().log2().round().exp2() for name in WEIGHTS}
+    results = [
+        ours(
+            given._replace(
+                **{n: Float8Weight(getattr(given, n).data, s.to(dtype)) for n, s in powers.items()}
+            )
+        )
+        for dtype in (torch.float32, torch.bfloat16, torch.float8_e8m0fnu, torch.float64)
+    ]
+    assert_same(results[1:], results[:1] * 3)
+
+
+@each_form
+def test_any_strides(place, form):
+    given, exact = in_float8(mlp(96, 320, 192, place), form)
+    wide = F.pad(given.w.data.view(torch.uint8), (3, 128), value=0x7F).view(E4M3)
+    w = Float8Weight(wide[:, 3:323], given.w.scale.T.contiguous().T)
+    v = Float8Weight(given.v.data.view(torch.uint8).T.contiguous().T.view(E4M3), given.v.scale)
+    assert_right(ours(given._replace(w=w, v=v)), exact, torch.bfloat16)
+
+
+def test_an_expert_that_nobody_chose_affects_nothing(place):
+    given, exact = in_float8(with_counts([1, 129, 0], place, k=256, n=128, h=128), "block")
+    given.w.scale[2] = torch.nan
+    free_buffers_of_nan(place)
+    assert_right(ours(given), exact, torch.bfloat16)
+
+
+@each_form
+@pytest.mark.parametrize("empty", ["tokens", "experts", "k", "n", "h"])
+def test_empty_sizes(form, empty):
+    given, exact = in_float8(mixture(**{empty: 0}), form)
+    torch.testing.assert_close(ours(given), narrowed(exact, torch.bfloat16).run(), rtol=0, atol=0.05)
+
+
+def assert_gradients_are_right(given, exact, run=ours):
+    names = [name for name in ("x", "b", "c", "down_bias", "expert_weights") if name in given.given()]
+    dout = torch.randn_like(plainly(exact)).to(given.x.dtype)
+
+    def gradients(tensors, function):
+        leaves = {name: getattr(tensors, name).detach().requires_grad_() for name in names}
+        out = function(tensors._replace(**leaves))
+        return torch.autograd.grad(out, [*leaves.values()], dout.to(out))
+
+    references = gradients(exact, plainly), gradients(narrowed(exact, given.x.dtype), plainly)
+    for name, found, *pair in zip(names, gradients(given, run), *references, strict=True):
+        judge = Judge(*pair)
+        assert found.dtype == getattr(given, name).dtype
+        assert judge.is_within(found, 2), (name, judge.error(found), judge.eager_error)
+
+
+@each_half
+@each_form
+@pytest.mark.parametrize("recompute", [False, True])
+def test_gradients_reach_all_but_the_weights(place, dtype, form, recompute):
+    for tensors in dense_and_routed(place, dtype):
+        given, exact = in_float8(tensors, form)
+        assert_gradients_are_right(given, exact, lambda leaves: ours(leaves, recompute=recompute))
+
+
+def test_data_and_scale_get_no_gradient():
+    """transformers loads both with requires_grad."""
+    given, _ = in_float8(mlp(8, 64, 48), "row")
+    parts = [torch.nn.Parameter(one) for one in (given.w.data, given.w.scale)]
+    given = given._replace(w=Float8Weight(*parts))
+    assert not ours(given).requires_grad
+    ours(given._replace(x=given.x.requires_grad_())).sum().backward()
+    assert [part.grad for part in parts] == [None, None]
+
+
+def test_weights_that_were_made_in_inference_mode():
+    with torch.inference_mode():
+        made, exact = in_float8(mlp(96, 64, 48), "row")
+    given = made._replace(**{n: one.clone() for n, one in made.given().items() if n not in WEIGHTS})
+    assert_gradients_are_right(given, exact._replace(**{n: one.clone() for n, one in exact.given().items()}))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_no_wide_copy_of_a_weight_is_kept(is_compiled):
+    given, _ = in_float8(mlp(4, 320, 384), "block")
+    powers = given.w.scale.abs().log2().round().exp2().to(torch.float8_e8m0fnu)
+    x = given.x.detach().requires_grad_()
+    given, kept = given._replace(x=x, w=Float8Weight(given.w.data, powers)), []
+    run = torch.compile(gated_mlp, fullgraph=True) if is_compiled else gated_mlp
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one) or one, lambda one: one):
+        out = run(**given.given())
+    assert {one.dtype for one in kept if one.numel() >= 384 * 320} == {E4M3}
+    found, expected = ([one, *torch.autograd.grad(one.sum(), x)] for one in (out, ours(given)))
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0.05)
+
+
+def test_an_exported_program_trains_and_counts_its_flops():
+    given, _ = in_float8(mlp(4, 320, 192), "block")
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return ours(given._replace(x=x))
+
+    x, results = given.x.detach().requires_grad_().clone(), []  # The counter refuses a leaf.
+    for module in (Layer(), torch.export.export(Layer(), (given.x,)).module()):
+        with FlopCounterMode(display=False) as counter:
+            results.append([out := module(x), *torch.autograd.grad(out.sum(), x)])
+        assert counter.get_total_flops() == 2 * 2 * 4 * 3 * 320 * 192
+    assert_same(*results)
+
+
+def test_a_pickle_has_the_public_name():
+    assert b"_spec" not in pickle.dumps(Float8Weight)
+
+
+@each_half
+def test_autocast_casts_all_but_the_float8_weights(place, dtype):
+    for tensors in dense_and_routed(place, dtype):
+        given, _ = in_float8(tensors, "block", ("w", "v"))
+        wide = given._replace(x=given.x.float(), b=given.b.float(), down=given.down.float())
+        with torch.autocast(place, dtype):
+            found = ours(wide)
+        assert_same(found, ours(given))
+
+
+def test_torch_func(place):
+    given, _ = in_float8(mlp(8, 200, 48, place), "block")
+    x = given.x.detach().requires_grad_()
+    (expected,) = torch.autograd.grad(ours(given._replace(x=x)).sum(), x)
+    of_each_row = torch.vmap(torch.func.grad(lambda row: ours(given._replace(x=row)).sum()))
+    torch.testing.assert_close(of_each_row(given.x), expected)
+
+
+def test_forward_mode_and_a_batch_of_scales():
+    given, exact = in_float8(mlp(8, 200, 48), "block")
+    tangent = torch.randn_like(given.x)
+    _, found = torch.func.jvp(lambda x: ours(given._replace(x=x)), (given.x,), (tangent,))
+    _, expected = torch.func.jvp(lambda x: plainly(exact._replace(x=x)), (exact.x,), (tangent.double(),))
+    assert (found - expected).norm() < 0.01 * expected.norm()
+
+    def with_scale(scale):
+        return ours(given._replace(w=Float8Weight(given.w.data, scale)))
+
+    scales = torch.stack([given.w.scale, given.w.scale / 3])
+    torch.testing.assert_close(torch.vmap(with_scale)(scales), torch.stack([*map(with_scale, scales)]))
+
+
+def test_compiled_experts():
+    given, _ = in_float8(mixture(), "row")
+    assert_same(torch.compile(moe, backend="eager")(**given.given()), ours(given))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_of_a_dense_layer():
+    (given, _), graph = in_float8(mlp(8, 320, 192, "cuda"), "block"), torch.cuda.CUDAGraph()
+    ours(given)
+    with torch.cuda.graph(graph):
+        out = ours(given)
+    given.x.normal_()
+    graph.replay()
+    assert_same(out, ours(given))
+
+
+def test_explain_and_dual_gemm_give_the_reason(place):
+    for tensors in dense_and_routed(place):
+        given, _ = in_float8(tensors, "row")
+        route = explain(given.x, given.w, given.v)
+        assert route.backend == "fallback"
+        assert "w is a Float8Weight" in route.reasons[-1]
+        with backend("dual_gemm"), pytest.raises(RuntimeError, match="w is a Float8Weight"):
+            ours(given)
+
+
+DATA, X = torch.zeros(384, 320).to(E4M3), torch.zeros(2, 320, dtype=torch.bfloat16)
+GOOD = Float8Weight(DATA, torch.ones(()))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        (
+            {"v": Float8Weight(DATA, torch.ones(384))},
+            ValueError,
+            "v.scale has shape [384]; expected a single element, or [1, 1] for each tensor, "
+            "[384, 1] for each row, [3, 3] for each block",
+        ),
+        ({"w": Float8Weight(DATA, torch.ones(1, 384))}, ValueError, "w.scale has shape [1, 384]"),
+        ({"w": Float8Weight(DATA, torch.ones(2, 1))}, ValueError, "w.scale has shape [2, 1]"),
+        ({"w": Float8Weight(DATA, torch.ones(1, 3, 3))}, ValueError, "w.scale has shape [1, 3, 3]"),
+        (
+            {"w": Float8Weight(DATA, torch.ones(3, 3)), "v": None, "layout": "gate_first"},
+            ValueError,
+            "its N of 192 is no multiple of 128",
+        ),
+        ({"w": Float8Weight(DATA, 1.0)}, TypeError, "w.scale is a float; expected a tensor"),
+        ({"w": Float8Weight(None, GOOD.scale)}, TypeError, "w.data is None; expected a tensor"),
+        (
+            {"w": Float8Weight(DATA, torch.tensor(1))},
+            TypeError,
+            "w.scale has dtype torch.int64; expected a float",
+        ),
+        ({"w": Float8Weight(DATA, GOOD.scale.to("meta"))}, ValueError, "w.scale is on meta; expected cpu"),
+        (
+            {"w": Float8Weight(DATA.to(torch.float8_e5m2), GOOD.scale)},
+            TypeError,
+            "expected torch.float8_e4m3fn",
+        ),
+        (
+            {"w": Float8Weight(DATA[:, :64], GOOD.scale)},
+            ValueError,
+            "w has shape [384, 64]; expected [N, 320]",
+        ),
+        ({"v": DATA.bfloat16()}, TypeError, "v is a tensor; expected a Float8Weight without block scales"),
+        ({"v": Float8Weight(DATA, torch.ones(3, 3))}, TypeError, "v is a Float8Weight with block scales"),
+        ({"x": X.float()}, TypeError, "x has dtype torch.float32; expected torch.float16 or torch.bfloat16"),
+        ({"w": DATA, "v": DATA}, TypeError, "or a Float8Weight that has its scale too"),
+        (
+            {
+                "x": X[:, :128],
+                "w": Float8Weight(DATA[:256, :128], torch.ones(2, 1)),
+                "v": None,
+                "layout": "interleaved",
+            },
+            ValueError,
+            "could be for blocks or for interleaved branches; expected [256, 1]",
+        ),
+        ({"b": GOOD}, TypeError, "b is a Float8Weight; expected a tensor"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    for function in (glu, explain):
+        with pytest.raises(error, match=re.escape(message)):
+            function(**{"x": X, "w": GOOD, "v": GOOD} | changes)
+
+
+def test_bad_arguments_of_experts():
+    given, _ = in_float8(mixture(), "row")
+    with pytest.raises(ValueError, match=r"down.scale has shape \[4\]; .* \[4, 56, 1\] for each row.* of E"):
+        ours(given._replace(down=Float8Weight(given.down.data, torch.ones(4))))
+    with pytest.raises(TypeError, match="expert_weights is None"):
+        moe(given.x, given.w, given.v, given.down, given.expert_ids, None)
+    with pytest.raises(TypeError, match="down is None"):
+        moe(given.x, given.w, given.v, None, given.expert_ids, given.expert_weights)
