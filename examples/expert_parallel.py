@@ -91,4 +91,5 @@ if __name__ == "__main__":
     else:
         dist.init_process_group("gloo")
         train("cpu", torch.float32)
+    dist.barrier()  # Or one of gloo's threads may still hold a tensor as Python exits, and abort.
     dist.destroy_process_group()

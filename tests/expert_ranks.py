@@ -86,4 +86,5 @@ check_fsdps_casts(whole)
 for name in ("grouped_mm", "cutlass_glu"):
     check_expert_parallelism(whole, name)
 print(f"rank {dist.get_rank()} passed")
+dist.barrier()
 dist.destroy_process_group()

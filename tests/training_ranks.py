@@ -104,4 +104,5 @@ example = runpy.run_path(str(EXAMPLES / "expert_parallel.py"))["parallel_moe"]
 for counts, experts in itertools.product(([90, 71], [90, 0]), (6, 3)):
     check_expert_parallelism(example, counts[:RANKS], experts)
 print(f"rank {RANK} passed")
+dist.barrier()
 dist.destroy_process_group()

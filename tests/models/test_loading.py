@@ -209,6 +209,7 @@ for order, is_own in itertools.product(["sp", "psp", "psup", "spup", "scpcp", "p
     gradients = [p.grad.full_tensor() for p in model.parameters()]
     torch.testing.assert_close(gradients, [p.grad for p in twin.parameters()])
 print("done")
+dist.barrier()
 dist.destroy_process_group()
 """
 
