@@ -60,10 +60,11 @@ class Mixture(NamedTuple):
         return (moe if self.offsets is None else grouped_mlp)(**{"v": None, **self.given()}, **options)
 
 
-def merge(gate, value, layout):
+def merge(gate, value, layout, dim=1):
+    dim %= gate.dim()
     if layout == "interleaved":
-        return torch.stack([gate, value], dim=2).flatten(1, 2)
-    return torch.cat([gate, value] if layout == "gate_first" else [value, gate], dim=1)
+        return torch.stack([gate, value], dim + 1).flatten(dim, dim + 1)
+    return torch.cat([gate, value] if layout == "gate_first" else [value, gate], dim)
 
 
 def by_k(weight):
@@ -134,7 +135,8 @@ def loop(given, activation="silu"):
         weights = x.new_ones(ids.shape)
     rows, ids, weights = x.reshape(-1, x.shape[-1]), ids.cpu().flatten(), weights.reshape(-1, ids.shape[-1])
     out, top_k = rows.new_zeros(len(rows), down.shape[1]), weights.shape[1]
-    for expert in sorted({*ids.tolist()} & {*range(len(w))}):
+    # With no rows at all, an empty product gives each tensor a gradient of zero.
+    for expert in sorted({*ids.tolist()} & {*range(len(w))}) or range(len(w))[:1]:
         pairs = (ids == expert).nonzero()[:, 0].to(x.device)
         own = [None if tensor is None else tensor[expert] for tensor in (w, b, v, c, down, down_bias)]
         chosen = rows[pairs // top_k]
@@ -172,10 +174,7 @@ def step(given, dout=None, function=None, **options):
     leaves = given.trainable()
     out = function(leaves) if function else leaves.run(**options)
     dout = torch.linspace(-1, 1, out.numel()).view(out.shape) if dout is None else dout
-    if function and not out.requires_grad:  # The plain loop, where no expert has a row.
-        found = map(torch.zeros_like, leaves.floats().values())
-    else:
-        found = torch.autograd.grad(out, [*leaves.floats().values()], dout.to(out))
+    found = torch.autograd.grad(out, [*leaves.floats().values()], dout.to(out))
     return {"out": out.detach(), **dict(zip(leaves.floats(), found, strict=True))}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .formula import widened
 from .layer import Layer, autocast_dtype, autocast_target, check, check_place, check_type
 
 BLOCK = 128
@@ -85,8 +86,7 @@ def _scale_form(name: str, weight: Float8Weight, layout: str | None) -> str:
 
 def _with_full_scale(weight: Float8Weight, form: str, layout: Any) -> Float8Weight:
     *experts, rows, _ = weight.shape
-    scale = weight.scale.detach()
-    scale = scale.float() if scale.itemsize < 4 else scale
+    scale = widened(weight.scale.detach())
     if form == "branch" and layout == "interleaved":
         scale = scale.tile(rows // 2, 1)
     elif form == "branch":

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from experts import Mixture, free_buffers_of_nan, loop, mixture, with_counts
+from experts import WEIGHTS, Mixture, free_buffers_of_nan, loop, merge, mixture, with_counts
 from support import ACTIVATIONS, LAYOUTS, assert_same, each_half, example_gates, mlp
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -16,7 +16,6 @@ from cutlass_glu._engine import float8
 
 E4M3 = torch.float8_e4m3fn
 FORMS = ("tensor", "row", "block")
-WEIGHTS = ("w", "v", "down")
 each_form = pytest.mark.parametrize("form", FORMS)
 
 
@@ -51,12 +50,6 @@ def in_float8(tensors, form, names=WEIGHTS):
         tensors._replace(**{name: pair[0] for name, pair in pairs.items()}),
         tensors._replace(**floats | {name: pair[1] for name, pair in pairs.items()}),
     )
-
-
-def merge(gate, value, layout, dim):
-    if layout == "interleaved":
-        return torch.stack([gate, value], dim).flatten(dim - 1, dim)
-    return torch.cat([gate, value] if layout == "gate_first" else [value, gate], dim)
 
 
 def merged(given, layout):
