@@ -1,5 +1,6 @@
 """A layer of routed experts as a loop over them, and random layers with uneven routing."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -30,13 +31,19 @@ class ExpertTensors(NamedTuple):
             **{name: t.detach().to(dtype).requires_grad_() for name, t in self.floats().items()}
         )
 
-    def expert_bytes(self) -> int:
-        parts = self.w, self.v, self.down, self.b, self.c, self.down_bias
-        return sum(part[0].nbytes for part in parts if part is not None)
+    def layout(self) -> str | None:
+        """For a layer whose weight, if it is merged, has the gate first."""
+        return "gate_first" if self.v is None else None
 
-    def bytes_read(self) -> int:
+    def expert_bytes(self, in_float8: bool = False) -> int:
+        """Scales are too few to count."""
+        parts = self.w, self.v, self.down, self.b, self.c, self.down_bias
+        first = [part[0] for part in parts if part is not None]
+        return sum(part.numel() if in_float8 and part.dim() == 2 else part.nbytes for part in first)
+
+    def bytes_read(self, in_float8: bool = False) -> int:
         """Of x, and of the experts that some token chose."""
-        return self.x.nbytes + len(self.expert_ids.unique()) * self.expert_bytes()
+        return self.x.nbytes + len(self.expert_ids.unique()) * self.expert_bytes(in_float8)
 
     def rows(self) -> Tensor:
         """One for each (token, choice) pair, which is how `explain` takes x."""
@@ -50,22 +57,33 @@ def random_routing(m: int, experts: int, top_k: int, skew: float, device: str) -
     return ids, best.softmax(-1)
 
 
-def eager_experts(layer: ExpertTensors, activation: str, layout: str | None, dtype: torch.dtype) -> Tensor:
-    """It casts one expert at a time, since all of them might not fit in float64."""
-    w, v, b, c = layer.w, layer.v, layer.b, layer.c
-    if layout:
-        w, v = halves(w, layout, 1)
-        b, c = (None, None) if b is None else halves(b, layout, 1)
+def routed_sum(layer: ExpertTensors, run: Callable[[Tensor, int], Tensor], dtype: torch.dtype) -> Tensor:
+    """Each token's weighted sum over its choices. `run` takes an expert's rows of x, and its id."""
     x, ids, weights = (tensor.flatten(0, -2) for tensor in (layer.x, layer.expert_ids, layer.expert_weights))
     out = x.new_zeros(len(x), layer.down.shape[1], dtype=dtype)
-    # The backward of each index would make a gradient of the whole tensor's size.
-    stacks = [None if t is None else t.unbind() for t in (w, v, b, c, layer.down, layer.down_bias)]
-    for expert in (chosen for chosen in ids.unique().tolist() if 0 <= chosen < len(w)):
+    for expert in (chosen for chosen in ids.unique().tolist() if 0 <= chosen < len(layer.w)):
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        parts = (None if stack is None else stack[expert].to(dtype) for stack in stacks)
-        outputs = eager_mlp(Mlp._make([x[tokens].to(dtype), *parts]), activation)
-        out.index_add_(0, tokens, (outputs * weights[tokens, choices, None]).to(dtype))
+        out.index_add_(0, tokens, (run(x[tokens], expert) * weights[tokens, choices, None]).to(dtype))
     return out.view(*layer.x.shape[:-1], -1)
+
+
+def with_branches_apart(layer: ExpertTensors, layout: str) -> ExpertTensors:
+    w, v = halves(layer.w, layout, 1)
+    b, c = (None, None) if layer.b is None else halves(layer.b, layout, 1)
+    return layer._replace(w=w, v=v, b=b, c=c)
+
+
+def eager_experts(layer: ExpertTensors, activation: str, layout: str | None, dtype: torch.dtype) -> Tensor:
+    """It casts one expert at a time, since all of them might not fit in float64."""
+    _, w, v, down, _, _, b, c, down_bias = with_branches_apart(layer, layout) if layout else layer
+    # The backward of each index would make a gradient of the whole tensor's size.
+    stacks = [None if t is None else t.unbind() for t in (w, v, b, c, down, down_bias)]
+
+    def run(rows: Tensor, expert: int) -> Tensor:
+        parts = (None if stack is None else stack[expert].to(dtype) for stack in stacks)
+        return eager_mlp(Mlp._make([rows.to(dtype), *parts]), activation)
+
+    return routed_sum(layer, run, dtype)
 
 
 class ExpertOracle(Judge):

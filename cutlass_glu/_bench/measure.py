@@ -1,7 +1,8 @@
 """Checks and times one case beside its peers."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -11,15 +12,21 @@ from tqdm import tqdm
 
 from .. import explain, glu, moe
 from .._engine.routing import Explanation
+from .._spec.float8 import BLOCK
 from .expert_peers import EXPERT_PEERS, LAYOUT
-from .expert_reference import ExpertOracle, ExpertTensors, random_routing
+from .expert_reference import ExpertOracle, ExpertTensors, random_routing, with_branches_apart
+from .float8_peers import FLOAT8_EXPERT_PEERS, FLOAT8_PEERS, OURS_IN_16_BITS
+from .float8_reference import Float8Oracle, quantised
 from .peers import LINES, PEERS, UNFUSED, Variants
+from .quantising import Scales
 from .reference import Judge, Oracle, Tensors, random_layer
 from .suites import Case
 from .timing import race, rotation_length, sets_to_exceed_cache, waiting_for_gpu
 
 OURS = "ours"
-ALL_PEERS = {name: package for name, (_, package) in (*PEERS.items(), *EXPERT_PEERS.items())}
+ALL_PEERS = {
+    name: package for kind in (PEERS, EXPERT_PEERS, FLOAT8_PEERS) for name, (_, package) in kind.items()
+}
 _FINALISTS = 3
 _FEW_CHOICES = 16  # For each expert, on average.
 _ROUTINGS = 8
@@ -40,13 +47,15 @@ class Result:
         times = [self.microseconds[peer] for peer in peers if peer in self.microseconds]
         return min(times) / self.microseconds[OURS] if times else None
 
-    @property
-    def over_unfused(self) -> float | None:
-        return self.speedup(UNFUSED)
-
-    @property
-    def over_fastest(self) -> float | None:
-        return self.speedup([peer for peer in ALL_PEERS if peer not in LINES])
+    def ratios(self) -> dict[str, float | None]:
+        """The speed-ups that this kind of case is judged by, under their headings."""
+        peers = [peer for peer in ALL_PEERS if peer not in (*LINES, OURS_IN_16_BITS)]
+        rivals: dict[str, Sequence[str]] = {"unfused": UNFUSED, "fastest": peers}
+        if self.case.float8:
+            rivals = {OURS_IN_16_BITS: [OURS_IN_16_BITS]} | ({} if self.case.experts else {"fastest": peers})
+        elif self.case.tf32:
+            rivals = {"compile": ["compile"], "fastest": peers}
+        return {f"over {name}": self.speedup(members) for name, members in rivals.items()}
 
 
 def installed_peers(device: str) -> list[str]:
@@ -69,16 +78,21 @@ class Trial:
     variants_of: Callable[[str], Variants]  # None, for a peer of the other kind of layer.
 
 
-def _dense_trial(case: Case, dtype: torch.dtype, device: str) -> Trial:
+def _rotating_layers(case: Case, dtype: torch.dtype, device: str) -> list[Tensors]:
     def draw() -> Tensors:
         return random_layer(case.m, case.k, case.n, bias=case.bias, dtype=dtype, device=device)
 
     first = draw()
-    layers = [first, *(draw() for _ in range(rotation_length(first) - 1))]
+    return [first, *(draw() for _ in range(rotation_length(first, bool(case.float8)) - 1))]
+
+
+def _dense_trial(case: Case, dtype: torch.dtype, device: str) -> Trial:
+    layers = _rotating_layers(case, dtype, device)
+    first = layers[0]
     return Trial(
         lambda i: glu(*layers[i], activation=case.activation),
         len(layers),
-        sum(tensor.nbytes for tensor in first.given().values()),
+        first.bytes_read(),
         lambda: explain(*first, activation=case.activation),
         lambda: Oracle(first, case.activation),
         lambda peer: PEERS[peer][0](layers, case.activation) if peer in PEERS else {},
@@ -101,12 +115,12 @@ def rotating_experts(case: Case, dtype: torch.dtype, device: str) -> list[Expert
         b, down_bias = (draw(e, 2 * n), draw(e, k)) if case.bias else (None, None)
         return ExpertTensors(w=w, v=None, down=down, b=b, down_bias=down_bias, **inputs())
 
-    first = layer()
-    copies = sets_to_exceed_cache(case.experts * first.expert_bytes(), first.x.device)
+    first, in_float8 = layer(), bool(case.float8)
+    copies = sets_to_exceed_cache(case.experts * first.expert_bytes(in_float8), first.x.device)
     layers = [first, *(layer() for _ in range(copies - 1))]
     # With few tokens the time depends on how many experts they happen to choose.
     fewest = _ROUTINGS if case.m * case.top_k <= _FEW_CHOICES * case.experts else 2
-    count = max(fewest, sets_to_exceed_cache(first.bytes_read(), first.x.device))
+    count = max(fewest, sets_to_exceed_cache(first.bytes_read(in_float8), first.x.device))
     return layers + [layers[i % copies]._replace(**inputs()) for i in range(copies, count)]
 
 
@@ -123,8 +137,59 @@ def _expert_trial(case: Case, dtype: torch.dtype, device: str) -> Trial:
     )
 
 
+def _float8_dense_trial(case: Case, scales: Scales, dtype: torch.dtype, device: str) -> Trial:
+    layers = quantised(_rotating_layers(case, dtype, device), scales)
+    calls, first = [layer.arguments() for layer in layers], layers[0]
+    return Trial(
+        lambda i: glu(*calls[i], activation=case.activation),
+        len(layers),
+        first.wide.bytes_read(in_float8=True),
+        lambda: explain(*calls[0], activation=case.activation),
+        lambda: Float8Oracle(first, case.activation),
+        lambda peer: FLOAT8_PEERS[peer][0](layers, case.activation) if peer in FLOAT8_PEERS else {},
+    )
+
+
+def _float8_expert_trial(case: Case, scales: Scales, dtype: torch.dtype, device: str) -> Trial:
+    drawn = rotating_experts(case, dtype, device)
+    if scales == "blocks" and case.n % BLOCK:  # A merged weight would have a block in both branches.
+        drawn = [with_branches_apart(layer, LAYOUT) for layer in drawn]
+    layers, peers = quantised(drawn, scales), FLOAT8_EXPERT_PEERS
+    calls, first, layout = [layer.arguments() for layer in layers], layers[0], drawn[0].layout()
+    _, w, v, _, _, _, b, c, _ = calls[0]
+    return Trial(
+        lambda i: moe(*calls[i], activation=case.activation, layout=layout),
+        len(layers),
+        round(statistics.mean(layer.bytes_read(in_float8=True) for layer in drawn)),
+        lambda: explain(first.wide.rows(), w, v, b, c, activation=case.activation, layout=layout),
+        lambda: Float8Oracle(first, case.activation),
+        lambda peer: peers[peer][0](layers, case.activation) if peer in peers else {},
+    )
+
+
 def trial_of(case: Case, dtype: torch.dtype, device: str) -> Trial:
-    return (_expert_trial if case.experts else _dense_trial)(case, dtype, device)
+    """One of TF32 must be run under `allowing_tf32`."""
+    if case.float8:
+        build = _float8_expert_trial if case.experts else _float8_dense_trial
+        return build(case, case.float8, dtype, device)
+    return (_expert_trial if case.experts else _dense_trial)(
+        case, torch.float32 if case.tf32 else dtype, device
+    )
+
+
+@contextmanager
+def allowing_tf32() -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    if (before := matmul.fp32_precision) == "tf32":
+        yield
+        return
+    # This sets both of torch's flags. After setting fp32_precision alone, code that reads this one raises.
+    matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = False
+        matmul.fp32_precision = before
 
 
 def _checked_variants(peer: str, trial: Trial, oracle: Judge) -> Variants:
@@ -140,10 +205,12 @@ def _checked_variants(peer: str, trial: Trial, oracle: Judge) -> Variants:
         except Exception as error:
             failure = f"{type(error).__name__}: {error}"
             continue
-        if peer in LINES or oracle.error(y).relative <= max(2 * oracle.eager_error.relative, 1e-12):
+        if peer in LINES or oracle.accepts_peer(y):
             working[label] = run
         else:
-            failure = "its result is wrong"
+            failure = (
+                f"its result is wrong, with an error of {oracle.error(y).relative:.2e} ({oracle.yardstick()})"
+            )
     if failure:
         outcome = f": {len(working)} of {len(variants)} configurations ran" if working else " is left out"
         tqdm.write(f"{peer}{outcome}; {failure.splitlines()[0]}")
@@ -151,10 +218,14 @@ def _checked_variants(peer: str, trial: Trial, oracle: Judge) -> Variants:
 
 
 def measure(case: Case, dtype: torch.dtype, device: str, peers: Sequence[str], rounds: int) -> Result:
-    trial = trial_of(case, dtype, device)
+    with allowing_tf32() if case.tf32 else nullcontext():
+        return _check_and_time(case, trial_of(case, dtype, device), device, peers, rounds)
+
+
+def _check_and_time(case: Case, trial: Trial, device: str, peers: Sequence[str], rounds: int) -> Result:
     oracle, y, route = trial.oracle(), trial.ours(0), trial.route()
     if not oracle.accepts(y, route.backend):
-        raise RuntimeError(f"wrong result for {case}: {oracle.error(y)}; eager has {oracle.eager_error}")
+        raise RuntimeError(f"wrong result for {case}: {oracle.error(y)} ({oracle.yardstick()})")
 
     entrants: dict[str, Variants] = {OURS: {"": trial.ours}}
     for peer in peers:

@@ -27,6 +27,11 @@ class Tensors(NamedTuple):
     def given(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self._asdict().items() if tensor is not None}
 
+    def bytes_read(self, in_float8: bool = False) -> int:
+        """Scales are too few to count."""
+        given = self.given().items()
+        return sum(t.numel() if in_float8 and name in ("w", "v") else t.nbytes for name, t in given)
+
 
 def random_layer(m: int, k: int, n: int, *, bias: bool, dtype: torch.dtype, device: str) -> Tensors:
     """Split weights, scaled so that outputs are of order one: tiny outputs would pass any tolerance."""
@@ -144,8 +149,15 @@ class Judge:
         )
 
     def accepts(self, y: Tensor, backend: str) -> bool:
-        """The kernel rounds once, so it may not trail eager at all."""
-        return self.is_within(y, 1 if backend == "dual_gemm" else 2)
+        """A 16-bit kernel rounds once, so it may not trail eager at all."""
+        return self.is_within(y, 1 if backend == "dual_gemm" and y.itemsize == 2 else 2)
+
+    def accepts_peer(self, y: Tensor) -> bool:
+        return self.error(y).relative <= max(2 * self.eager_error.relative, 1e-12)
+
+    def yardstick(self) -> str:
+        """The norm-wise error that a result's is held against."""
+        return f"eager: {self.eager_error.relative:.2e}"
 
 
 class Oracle(Judge):

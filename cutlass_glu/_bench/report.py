@@ -5,6 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .measure import ALL_PEERS, OURS, Result
+from .peers import LINES
+
+# Each ratio's label, place in its row, and colour. No row has two in one place.
+_BARS = {
+    "over unfused": ("over the best unfused", -0.2, "#a9bfd6"),
+    "over 16-bit": ("over ours in 16 bits", -0.2, "#d9a866"),
+    "over compile": ("over torch.compile", -0.2, "#9cc4a0"),
+    "over fastest": ("over the fastest peer", 0.2, "#1f5c99"),
+}
 
 
 def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -23,9 +32,10 @@ def _mean(ratios: Sequence[float | None]) -> float | None:
 
 
 def table(results: Sequence[Result], peak_bandwidth: float | None) -> str:
-    """For dense layers or for experts, but not both."""
+    """For cases of one kind."""
     names = [name for name in (OURS, *ALL_PEERS) if any(name in result.microseconds for result in results)]
-    ratios = ["over unfused", "over fastest"]
+    names.sort(key=lambda name: name in LINES)
+    ratios = [*results[0].ratios()]
 
     def row(result: Result) -> list[str]:
         case = result.case
@@ -34,15 +44,14 @@ def table(results: Sequence[Result], peak_bandwidth: float | None) -> str:
         return [
             *map(str, (case.suite, *case.sizes().values())),
             *(_cell(result.microseconds.get(name), ".1f") for name in names),
-            _cell(result.over_unfused, ".3f"),
-            _cell(result.over_fastest, ".3f"),
+            *(_cell(ratio, ".3f") for ratio in result.ratios().values()),
             _cell(share, ".0%"),
             result.kernel,
         ]
 
     def means(suite: str) -> list[str]:
         members = [result for result in results if result.case.suite == suite]
-        columns = zip(*((result.over_unfused, result.over_fastest) for result in members), strict=True)
+        columns = zip(*(result.ratios().values() for result in members), strict=True)
         return [suite, *(_cell(_mean(column), ".3f") for column in columns)]
 
     suites = dict.fromkeys(result.case.suite for result in results)
@@ -61,12 +70,11 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
 
     figure = Figure(figsize=(8, 1.6 + 0.36 * len(results)), layout="constrained")
     axes = figure.subplots()
-    series = {
-        ("over the best unfused", -0.2, "#a9bfd6"): [result.over_unfused for result in results],
-        ("over the fastest peer", 0.2, "#1f5c99"): [result.over_fastest for result in results],
-    }
-    for (label, offset, colour), ratios in series.items():
+    for heading, (label, offset, colour) in _BARS.items():
+        ratios = [result.ratios().get(heading) for result in results]
         known = {index + offset: ratio for index, ratio in enumerate(ratios) if ratio is not None}
+        if not known:
+            continue
         # Bars grow from parity, so that a loss points the other way.
         bars = axes.barh([*known], [r - 1 for r in known.values()], 0.4, left=1, color=colour, label=label)
         axes.bar_label(bars, [f"{ratio:.2f}" for ratio in known.values()], padding=2, fontsize=8)
@@ -79,5 +87,6 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
     axes.use_sticky_edges = False
     axes.margins(x=0.08, y=0.02)
     axes.set(xlabel=f"speed-up of cutlass_glu (rows are {sizes})", title=title)
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    if axes.containers:
+        figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)

@@ -4,6 +4,8 @@ import math
 import random
 from dataclasses import dataclass, replace
 
+from .quantising import Scales
+
 SKEW = 0.3  # Of 128 experts, the busiest then gets about three times the mean.
 
 
@@ -20,6 +22,8 @@ class Case:
     experts: int = 0  # With experts, m counts tokens and n is one expert's width.
     top_k: int = 0
     skew: float = 0.0
+    float8: Scales | None = None
+    tf32: bool = False  # The tensors are then float32, whatever dtype the other cases have.
 
     def rows(self) -> int:
         """With experts, one for each (token, choice) pair."""
@@ -38,7 +42,7 @@ def expert_case(
     return Case(suite, source, m, k, n, training=training, experts=experts, top_k=top_k, skew=SKEW)
 
 
-CASES = [
+_PLAIN_CASES = [
     Case("diffusion", "Stable Diffusion, 1280 wide", 512, 1280, 5120, "fast_gelu", bias=True),
     Case("diffusion", "Stable Diffusion, 640 wide", 2048, 640, 2560, "fast_gelu", bias=True),
     Case("diffusion", "Stable Diffusion, 320 wide", 8192, 320, 1280, "fast_gelu", bias=True),
@@ -72,6 +76,33 @@ CASES = [
     expert_case("experts-training", "Qwen3-30B-A3B", 4096, 2048, 768, 128, 8, training=True),
     expert_case("experts-training", "Qwen3-30B-A3B", 16384, 2048, 768, 128, 8, training=True),
     expert_case("experts-training", "OLMoE", 8192, 2048, 1024, 64, 8, training=True),
+]
+
+
+def _rows_of(suite: str) -> list[Case]:
+    return [case for case in _PLAIN_CASES if case.suite == suite]
+
+
+_FLOAT8_SHAPES = [
+    Case("prefill", "7-8B language model", 8192, 4096, 14336),
+    Case("prefill", "7-8B language model", 2048, 4096, 14336),
+    Case("prefill", "1B language model", 4096, 2048, 8192),
+    Case("prefill", "0.6B language model", 4096, 1024, 3072),
+    Case("decode", "7-8B language model", 4, 4096, 14336),
+    Case("decode", "7-8B language model", 16, 4096, 14336),
+    Case("decode", "7-8B language model", 128, 4096, 14336),
+    Case("decode", "1B language model", 8, 2048, 8192),
+]
+
+CASES = [
+    *_PLAIN_CASES,
+    *(replace(case, suite=f"float8-blocks-{case.suite}", float8="blocks") for case in _FLOAT8_SHAPES),
+    *(replace(case, suite=f"float8-rows-{case.suite}", float8="rows") for case in _FLOAT8_SHAPES),
+    *(
+        replace(case, suite=f"float8-{case.suite}", float8="blocks")
+        for case in _rows_of("experts-decode") + _rows_of("experts-prefill")
+    ),
+    *(replace(case, suite="tf32", tf32=True) for case in _rows_of("diffusion")),
 ]
 SUITES = tuple(dict.fromkeys(case.suite for case in CASES))
 

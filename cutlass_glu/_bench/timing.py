@@ -29,8 +29,8 @@ def sets_to_exceed_cache(size: int, device: torch.device) -> int:
     return min(math.ceil(4 * cache / size), _MAX_ROTATION)
 
 
-def rotation_length(layer: Tensors) -> int:
-    size = sum(tensor.nbytes for tensor in layer.given().values())
+def rotation_length(layer: Tensors, in_float8: bool = False) -> int:
+    size = layer.bytes_read(in_float8)
     return max(2 if layer.x.is_cuda else 1, sets_to_exceed_cache(size, layer.x.device))
 
 

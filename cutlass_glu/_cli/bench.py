@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from tqdm import tqdm
@@ -15,7 +15,9 @@ from tqdm import tqdm
 from .. import __version__
 from .._bench import host, planner_check, report, training
 from .._bench.expert_peers import EXPERT_PEERS, EXPERT_TRAINING_PEERS
+from .._bench.float8_peers import FLOAT8_EXPERT_PEERS, FLOAT8_PEERS
 from .._bench.measure import ALL_PEERS, Result, installed_peers, measure
+from .._bench.quantising import Scales
 from .._bench.suites import CASES, SKEW, SUITES, Case, expert_case, random_cases, random_expert_cases
 from .._bench.timing import ROUNDS, peak_bandwidth
 from .._bench.workloads import WORKLOADS
@@ -27,6 +29,14 @@ from .._spec.layer import DTYPES
 from .bench_models import find_models, run_models
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
+# Each kind of forward has a table, and this key in the JSON.
+_HEADINGS = {
+    "results": "The forward",
+    "experts": "A layer of experts",
+    "float8": "The forward with float8 weights",
+    "float8_experts": "A layer of experts with float8 weights",
+    "tf32": "The forward in float32, with TF32 allowed",
+}
 
 
 def _positive(text: str) -> int:
@@ -95,6 +105,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time a training step of the whole MLP, or of the experts, on every shape",
     )
     add("--dtype", choices=_DTYPES, default="bfloat16")
+    precision = parser.add_mutually_exclusive_group().add_argument
+    precision("--float8", choices=get_args(Scales), help="give the shapes float8 weights, with these scales")
+    precision("--tf32", action="store_true", help="run the shapes in float32, with TF32 allowed")
     add("--peers", nargs="*", choices=ALL_PEERS, help="default: all that are installed")
     add("--planner", action="store_true", help="compare the planner's choice with our other kernels")
     add("--rounds", type=_positive, default=ROUNDS)
@@ -112,17 +125,38 @@ def _activation(text: str) -> str:
     return gates[name].name
 
 
+def _default_suites(arguments: argparse.Namespace) -> list[str]:
+    """All that the other options allow."""
+
+    def is_allowed(case: Case) -> bool:
+        if case.float8 or case.tf32:
+            return not (arguments.training or arguments.planner) and "16" in arguments.dtype
+        return case.training or not (case.experts and arguments.training)
+
+    return [case.suite for case in CASES if is_allowed(case)] + ["host"] * (not arguments.planner)
+
+
+def _with_precision(cases: list[Case], arguments: argparse.Namespace) -> list[Case]:
+    """A suite of float8 or TF32 keeps its own."""
+    plain = [case for case in cases if not (case.float8 or case.tf32)]
+    if (arguments.float8 or arguments.tf32) and not plain:
+        raise ValueError("--float8 and --tf32 are for shapes and 16-bit suites, and none was asked for")
+    return [
+        replace(case, float8=arguments.float8, tf32=arguments.tf32) if case in plain else case
+        for case in cases
+    ]
+
+
 def _cases(arguments: argparse.Namespace, device: str) -> list[Case]:
     cases = [Case("shape", "command line", *shape) for shape in arguments.shape]
     cases += [expert_case("experts-shape", "command line", *shape) for shape in arguments.expert_shape]
     cases += random_cases(arguments.random, arguments.seed)
     cases += random_expert_cases(arguments.random_experts, arguments.seed)
-    if not (cases or arguments.suite or arguments.model):
+    if not (cases or arguments.suite or arguments.model or arguments.float8 or arguments.tf32):
         if device != "cuda":
             raise RuntimeError("there is no GPU, and the suites are too large for a CPU; give --shape M K N")
-        suites = [case.suite for case in CASES if case.training or not (case.experts and arguments.training)]
-        arguments.suite = [*suites, *["host"] * (not arguments.planner)]
-    cases = [case for case in CASES if case.suite in arguments.suite] + cases
+        arguments.suite = _default_suites(arguments)
+    cases = _with_precision([case for case in CASES if case.suite in arguments.suite] + cases, arguments)
     activation = arguments.activation and _activation(arguments.activation)
     return [
         replace(
@@ -157,9 +191,19 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
             raise ValueError(f"--{option} would overwrite {path}, which this command reads")
 
 
+def _check_precision(arguments: argparse.Namespace, cases: list[Case]) -> None:
+    if any((case.float8 or case.tf32) and (case.training or arguments.planner) for case in cases):
+        raise ValueError("float8 and TF32 are timed in the forward only, and not by --planner")
+    if any(case.float8 for case in cases) and "16" not in arguments.dtype:
+        raise ValueError(f"--dtype is {arguments.dtype}; expected float16 or bfloat16 beside float8 weights")
+    if any(case.tf32 and case.experts for case in cases):
+        raise ValueError("--tf32 is for dense layers, and experts were asked for")
+
+
 def _check_request(arguments: argparse.Namespace, cases: list[Case], device: str) -> None:
     """Fails before the run, not after minutes of it."""
     _check_outputs(arguments)
+    _check_precision(arguments, cases)
     if arguments.plot and arguments.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"cannot draw {arguments.plot}: expected a .png, .svg or .pdf file")
     if arguments.plot and not find_spec("matplotlib"):
@@ -180,13 +224,15 @@ def _progress(cases: list[Case]) -> Iterable[Case]:
     return tqdm(cases, unit="shape", leave=False)
 
 
-def _by_kind(cases: list[Case]) -> dict[str, tuple[str, list[Case]]]:
-    """Each kind of layer that was asked for, with its heading, by its key in the JSON."""
-    kinds = {
-        "results": ("The forward", [case for case in cases if not case.experts]),
-        "experts": ("A layer of experts", [case for case in cases if case.experts]),
-    }
-    return {key: (heading, members) for key, (heading, members) in kinds.items() if members}
+def _kind(case: Case) -> str:
+    if case.float8:
+        return "float8_experts" if case.experts else "float8"
+    return "tf32" if case.tf32 else "experts" if case.experts else "results"
+
+
+def _by_kind(cases: list[Case]) -> dict[str, list[Case]]:
+    """Each kind that was asked for."""
+    return {key: members for key in _HEADINGS if (members := [case for case in cases if _kind(case) == key])}
 
 
 def _time_training(
@@ -199,8 +245,14 @@ def _time_training(
 
 
 def _note_absent_peers(cases: list[Case], peers: list[str]) -> None:
-    """Those of the experts, which few have installed."""
-    kinds = [EXPERT_TRAINING_PEERS if case.training else EXPERT_PEERS for case in cases if case.experts]
+    """Those of the experts and of float8, which few have installed."""
+
+    def peers_of(case: Case) -> Iterable[str]:
+        if case.float8:
+            return FLOAT8_EXPERT_PEERS if case.experts else FLOAT8_PEERS
+        return EXPERT_TRAINING_PEERS if case.training else EXPERT_PEERS
+
+    kinds = [peers_of(case) for case in cases if case.experts or case.float8]
     if absent := dict.fromkeys(peer for kind in kinds for peer in kind if peer not in peers):
         print(f"\nLeft out, as not installed or in need of a GPU: {', '.join(absent)}.")
 
@@ -221,7 +273,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     results: list[Result] = []
     peak = peak_bandwidth() if forward_cases and device == "cuda" and not arguments.planner else None
-    for key, (heading, kind) in _by_kind(forward_cases).items():
+    for key, kind in _by_kind(forward_cases).items():
         if arguments.planner:
             verdicts = [
                 v for c in _progress(kind) for v in planner_check.check_planner(c, dtype, arguments.rounds)
@@ -231,7 +283,7 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             timed = [measure(case, dtype, device, peers, arguments.rounds) for case in _progress(kind)]
             record |= {"peak_bytes_per_microsecond": peak, key: [*map(asdict, timed)]}
-            print(f"\n{heading}: microseconds a call\n\n{report.table(timed, peak)}", flush=True)
+            print(f"\n{_HEADINGS[key]}: microseconds a call\n\n{report.table(timed, peak)}", flush=True)
             results += timed
     if peak:
         print(f"\nBandwidth is a share of the measured peak, {peak / 1e6:.2f} TB/s.")

@@ -228,9 +228,10 @@ def test_the_tables_of_a_training_step():
 
 
 def test_the_suites_and_random_layers():
-    suites = [case.suite for case in CASES if case.experts]
+    cases = [case for case in CASES if case.experts and not case.float8]
+    suites = [case.suite for case in cases]
     assert suites == ["experts-decode"] * 5 + ["experts-prefill"] * 6 + ["experts-training"] * 3
-    assert [case.training for case in CASES if case.experts] == [False] * 11 + [True] * 3
+    assert [case.training for case in cases] == [False] * 11 + [True] * 3
     assert random_expert_cases(20, 1) == random_expert_cases(20, 1)
     assert len({(case.experts, case.top_k, case.n) for case in random_expert_cases(20, 1)}) > 5
 
