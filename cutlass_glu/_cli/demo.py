@@ -1,7 +1,7 @@
-"""Run one layer, check it against float64, and time it beside eager PyTorch."""
+"""Run a dense, a routed and a float8 layer, check each against float64, and time it beside eager PyTorch."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,10 @@ from torch import Tensor
 
 from .. import explain, glu, moe
 from .._bench.expert_reference import ExpertOracle, ExpertTensors, eager_experts
+from .._bench.float8_reference import Float8Oracle, quantised
+from .._bench.measure import rotating_experts
 from .._bench.reference import Judge, Oracle, Tensors, eager, eager_merged, merged, random_layer
+from .._bench.suites import expert_case
 from .._bench.timing import race, rotation_length, sets_to_exceed_cache
 from .._engine.routing import Explanation
 from .._gates.definition import DEFINED, find_activation
@@ -23,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         metavar="NAME_OR_FOLDER",
-        help="take the weights and activations of a gated layer from this transformers model",
+        help="run one gated layer of this transformers model instead, on its own activations",
     )
 
 
@@ -34,21 +37,24 @@ def _split(layer: Tensors, layout: str | None) -> Tensors:
     return Tensors(layer.x, *halves(layer.w, layout), *biases)
 
 
-def _copies(layer: Tensors) -> list[Tensors]:
+def _copies(layer: Tensors, in_float8: bool = False) -> list[Tensors]:
     return [
         Tensors._make(None if tensor is None else tensor.clone() for tensor in layer)
-        for _ in range(rotation_length(layer))
+        for _ in range(rotation_length(layer, in_float8))
     ]
 
 
 class _Subject(NamedTuple):
     """`ours` and `eager` take the index of one of `rotation` copies of the layer."""
 
+    problem: str
     ours: Callable[[int], Tensor]
     eager: Callable[[int], Tensor]
     rotation: int
     route: Explanation
     oracle: Judge
+    rival: str = "eager"
+    graphs: bool = True
 
 
 def _dense(call: Layer, activation: str) -> _Subject:
@@ -56,6 +62,7 @@ def _dense(call: Layer, activation: str) -> _Subject:
     layers = [layer, *_copies(layer)[1:]]
     rivals = _copies(merged(_split(layer, layout), "gate_first")) if layout else layers
     return _Subject(
+        _problem(call, activation),
         lambda i: glu(*layers[i], activation=activation, layout=layout),
         lambda i: (eager_merged if layout else eager)(rivals[i], activation),
         len(layers),
@@ -72,11 +79,28 @@ def _experts(call: Routed, activation: str) -> _Subject:
         for _ in range(sets_to_exceed_cache(len(w) * layer.expert_bytes(), x.device) - 1)
     ]
     return _Subject(
+        _problem(call, activation),
         lambda i: moe(*layers[i], activation=activation, layout=layout),
         lambda i: eager_experts(layers[i], activation, layout, x.dtype),
         len(layers),
         explain(layer.rows(), w, v, b, c, activation=activation, layout=layout),
         ExpertOracle(layer, activation, layout),
+        rival="a loop over the experts",
+        graphs=False,  # None can hold a loop over the experts that were chosen.
+    )
+
+
+def _float8(layer: Tensors, activation: str) -> _Subject:
+    layers = quantised(_copies(layer, in_float8=True), "blocks")
+    calls = [one.arguments() for one in layers]
+    return _Subject(
+        f"{_problem(Layer(*layer), activation)}, float8 weights with block scales",
+        lambda i: glu(*calls[i], activation=activation),
+        lambda i: eager(layers[i].wide, activation),
+        len(layers),
+        explain(*calls[0], activation=activation),
+        Float8Oracle(layers[0], activation),
+        rival="eager in 16 bits",
     )
 
 
@@ -90,34 +114,55 @@ def _problem(call: Layer | Routed, activation: str) -> str:
     return f"x {list(layer.x.shape)}, {weights}{choices}, {gate}, {layer.x.dtype}"
 
 
-def run(arguments: argparse.Namespace) -> int:
-    on_gpu = torch.cuda.is_available()
-    device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
-    torch.manual_seed(0)
-    if arguments.model:
-        source, call = capture_layer(arguments.model, dtype, device)
-    else:
-        source = "random weights, in the shape of a 0.5B language model's MLP"
-        tensors = random_layer(4096 if on_gpu else 128, 896, 4864, bias=False, dtype=dtype, device=device)
-        call = Layer(*tensors, activation="silu")
+def _random_subjects(dtype: torch.dtype, device: str) -> Iterator[tuple[str, _Subject]]:
+    """Each with its description."""
+    tokens = 4096 if device == "cuda" else 128
+
+    def dense(dtype: torch.dtype) -> Tensors:
+        return random_layer(tokens, 896, 4864, bias=False, dtype=dtype, device=device)
+
+    def routed() -> Routed:
+        case = expert_case("demo", "random", tokens, 1024, 512, 32, 8)
+        x, w, _, down, ids, weights, *_ = rotating_experts(case, dtype, device)[0]
+        return Routed(Layer(x, w, None, None, None, down, layout="gate_first"), ids, weights)
+
+    shaped = "random weights, in the shape of"
+    yield f"dense: {shaped} a 0.5B language model's MLP", _dense(Layer(*dense(dtype)), "silu")
+    yield f"routed: {shaped} a 1B mixture's experts", _experts(routed(), "silu")
+    yield f"float8: {shaped} a 0.5B language model's MLP", _float8(dense(torch.bfloat16), "silu")
+
+
+def _subject_of_model(name: str, dtype: torch.dtype, device: str) -> tuple[str, _Subject]:
+    source, call = capture_layer(name, dtype, device)
     given = (call.layer if isinstance(call, Routed) else call).activation
     activation = given if given in DEFINED else find_activation(given).name
-    print(f"layer     {source}")
-    print(f"problem   {_problem(call, activation)}")
-    print(f"device    {torch.cuda.get_device_name() if on_gpu else 'CPU'}")
+    return source, _experts(call, activation) if isinstance(call, Routed) else _dense(call, activation)
 
-    subject = _experts(call, activation) if isinstance(call, Routed) else _dense(call, activation)
+
+def _show(source: str, subject: _Subject, device: str) -> bool:
+    """Returns whether the result is correct."""
+    print(f"\nlayer     {source}")
+    print(f"problem   {subject.problem}")
     y, route, oracle = subject.ours(0), subject.route, subject.oracle
     print(f"backend   {route.backend} ({route.kernel or '; '.join(route.reasons)})")
 
     correct = oracle.accepts(y, route.backend)
-    error, eager_error = oracle.error(y).relative, oracle.eager_error.relative
     verdict = "correct" if correct else "WRONG"
-    print(f"error     {error:.2e} against float64 (eager: {eager_error:.2e}): {verdict}")
+    print(f"error     {oracle.error(y).relative:.2e} against float64 ({oracle.yardstick()}): {verdict}")
 
-    # No graph can hold a loop over the experts that were chosen.
-    contenders, is_loop = {"ours": subject.ours, "eager": subject.eager}, isinstance(call, Routed)
-    times = race(contenders, subject.rotation, device, rounds=5, graphs=not is_loop)
-    ours, theirs, rival = times["ours"], times["eager"], "a loop over the experts" if is_loop else "eager"
-    print(f"time      {ours:.1f} us ({rival}: {theirs:.1f} us): {theirs / ours:.2f}x")
-    return 0 if correct else 1
+    contenders = {"ours": subject.ours, "eager": subject.eager}
+    times = race(contenders, subject.rotation, device, rounds=5, graphs=subject.graphs)
+    ours, theirs = times["ours"], times["eager"]
+    print(f"time      {ours:.1f} us ({subject.rival}: {theirs:.1f} us): {theirs / ours:.2f}x")
+    return correct
+
+
+def run(arguments: argparse.Namespace) -> int:
+    on_gpu = torch.cuda.is_available()
+    device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
+    torch.manual_seed(0)
+    name = arguments.model
+    subjects = [_subject_of_model(name, dtype, device)] if name else _random_subjects(dtype, device)
+    print(f"device    {torch.cuda.get_device_name() if on_gpu else 'CPU'}")
+    verdicts = [_show(source, subject, device) for source, subject in subjects]
+    return 0 if all(verdicts) else 1

@@ -22,20 +22,20 @@ from cutlass_glu._cli import demo, main
 
 def test_demo(capsys):
     assert main(["demo"]) == 0
-    output = capsys.readouterr().out
-    assert (
-        "backend   dual_gemm" if torch.cuda.is_available() and KERNELS else "backend   fallback"
-    ) in output
-    assert re.search(r"against float64 .*: correct\ntime .* us \(eager: .* us\)", output)
+    _, *layers = capsys.readouterr().out.split("\nlayer     ")
+    assert [layer.partition(":")[0] for layer in layers] == ["dense", "routed", "float8"]
+    assert f"backend   {'dual_gemm' if torch.cuda.is_available() and KERNELS else 'fallback'}" in layers[0]
+    for layer, rival in zip(layers, ["eager", "a loop over the experts", "eager in 16 bits"], strict=True):
+        assert re.search(rf"against float64 .*: correct\ntime .* us \({rival}: .* us\)", layer)
 
 
 def test_a_wrong_result_fails_the_command(capsys, monkeypatch):
     for module in (demo, measure):
-        monkeypatch.setattr(module, "glu", lambda x, w, *_, **__: x.new_zeros(len(x), len(w)))
+        monkeypatch.setattr(module, "glu", lambda x, w, *_, **__: x.new_zeros(len(x), w.shape[0]))
     assert main(["demo"]) == 1
     assert main(["bench", "--shape", "32", "64", "96"]) == 1
     captured = capsys.readouterr()
-    assert "WRONG" in captured.out
+    assert re.findall("correct|WRONG", captured.out) == ["WRONG", "correct", "WRONG"]
     assert "wrong result" in captured.err
 
 
