@@ -26,6 +26,7 @@ set(sources
     src/kernels/products.cu
     src/kernels/sm90/choice_sum.cu
     src/kernels/sm90/largest_cluster.cu
+    src/kernels/sm90/rounding.cu
     src/kernels/sm90/routing.cu
     src/kernels/sm90/row_sums.cu
     src/kernels/sm90/weighting.cu
@@ -39,6 +40,7 @@ set(sources
     src/experts_backward.cpp
     src/loaded_kernels.cpp
     src/planner.cpp
+    src/scales.cpp
     src/validate.cpp)
 add_library(cutlass_glu SHARED ${sources})
 add_library(cutlass_glu::cutlass_glu ALIAS cutlass_glu)

@@ -11,7 +11,7 @@ from ._ops.autograd import run
 from ._ops.containers import is_jagged
 from ._ops.differentiable import needs_gradients, why_plain
 from ._ops.plain import why_for_weights
-from ._spec.float8 import Float8Weight, float8_weights, prepared
+from ._spec.float8 import Float8Weight, with_scales_apart
 from ._spec.layer import Layer, autocast_target, check, check_types
 from ._spec.routed import Routed
 
@@ -118,9 +118,7 @@ def grouped_mlp(
 
 
 def _checked(layer: Layer, has_experts: bool = False) -> Layer:
-    if float8_weights(layer):
-        return prepared(layer, has_experts)
-    check_types(layer)
+    check_types(layer := with_scales_apart(layer))
     layer = layer._replace(x=layer.x.values()) if is_jagged(layer.x) and not has_experts else layer
     check(layer, autocast_target(layer.x), has_experts)
     return layer
@@ -172,7 +170,7 @@ def explain(
     has_experts = isinstance(stored, Tensor) and stored.dim() == 3
     layer = _checked(Layer(x, w, v, b, c, layout=layout), has_experts)
     known, trains = find_activation(activation), needs_gradients(layer)
-    purpose = Pass.SAVE if trains and not recompute else Pass.FORWARD
+    purpose = Pass.SAVE if trains and not recompute and not layer.scales() else Pass.FORWARD
     plain_because = why_for_weights(layer) or (why_plain(layer) if trains else None)
     expert_rows = Routed(layer).rows() if has_experts else None
     return route(layer, known, current_backend(), purpose, autocast_target(x), plain_because, expert_rows)

@@ -15,6 +15,7 @@ MIN_CAPABILITY: int
 GATES: list[str]
 KERNELS: list[str]
 KERNEL_PASSES: list[int]
+KERNEL_FORMATS: list[int]
 
 class Device:
     capability: int
@@ -72,10 +73,14 @@ def decide(
     slow_for_cublas: bool = False,
     half_sums: bool = False,
     experts: int = 0,
+    format: int = 0,
+    feeds_float8: bool = False,
 ) -> Decision: ...
 def copy_microseconds(elements: int, transposes: bool, device: Device, /) -> float: ...
-def is_loadable(address: int, sizes: Sequence[int], strides: Sequence[int], /) -> bool: ...
+def is_loadable(
+    address: int, sizes: Sequence[int], strides: Sequence[int], element_bytes: int, /
+) -> bool: ...
 def expert_order(
-    address: int, sizes: Sequence[int], strides: Sequence[int], layout: int, /
+    address: int, sizes: Sequence[int], strides: Sequence[int], layout: int, element_bytes: int, /
 ) -> int | None: ...
 def add_limits(limits: Sequence[float]) -> int: ...

@@ -2,6 +2,7 @@ import pytest
 import torch
 from experts import force_groups, require_expert_kernels
 
+from cutlass_glu._bench.measure import allowing_tf32
 from cutlass_glu._engine import groups
 from cutlass_glu._engine.library import MISSING
 
@@ -34,6 +35,12 @@ def _default_settings(monkeypatch, pytestconfig):
 def dual_gemm(monkeypatch):
     """A call that cannot take the kernel now raises, so no test of the kernel can pass on the fallback."""
     monkeypatch.setenv("CUTLASS_GLU_BACKEND", "dual_gemm")
+
+
+@pytest.fixture
+def tf32():
+    with allowing_tf32():
+        yield
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ def with_absent_choices(device, dtype, k, h):
     return given.changed(framed, ["x"])
 
 
-def loop(given, activation="silu"):
+def loop(given, activation="silu", after_gate=lambda y: y):
     """As a model would write it, in the dtype of x. It takes split weights, and shares no code with ours."""
     x, w, v, down, b, c, down_bias, ids, weights, offsets = given
     if offsets is not None:
@@ -141,7 +141,7 @@ def loop(given, activation="silu"):
         own = [None if tensor is None else tensor[expert] for tensor in (w, b, v, c, down, down_bias)]
         chosen = rows[pairs // top_k]
         y = gated(activation, F.linear(chosen, *own[:2]), F.linear(chosen, *own[2:4]))
-        terms = F.linear(y, *own[4:]) * weights.flatten()[pairs, None]
+        terms = F.linear(after_gate(y), *own[4:]) * weights.flatten()[pairs, None]
         out.index_put_((pairs // top_k,), terms.to(out.dtype), accumulate=True)
     return out.view(*x.shape[:-1], -1)
 

@@ -4,9 +4,9 @@ from functools import cache
 
 import pytest
 import torch
-from support import EXPERT_GRADIENT_PASSES, EXPERT_PASSES, KERNELS
+from support import EXPERT_GRADIENT_PASSES, EXPERT_PASSES, KERNELS, kernels_for
 
-from cutlass_glu import moe
+from cutlass_glu import Float8Weight, gated_mlp, glu, moe
 from cutlass_glu._codegen.tiles import Pass
 from cutlass_glu._engine import experts, passes
 from cutlass_glu._engine.backend import forced_kernel
@@ -15,7 +15,7 @@ from cutlass_glu._gates.definition import find_activation
 from cutlass_glu._spec.layer import Layer
 from cutlass_glu._spec.routed import Routed
 
-K = 512  # Enough for the widest split.
+K = 512  # Enough for the widest split. Float8 needs twice that.
 
 
 def runs_here(kernel):
@@ -32,11 +32,11 @@ def pass_of(kernel):
 
 
 def takes_low_rank(kernel):
-    return "pingpong" in kernel
+    return "pingpong" in kernel and kernel in kernels_for(*Pass)
 
 
 def pool_shape(m, n):
-    return 2 * max(m, n, K) + 2, max(n + -n % 8, K)
+    return 2 * max(m, n, K) + 2, max(n + -n % 8, 2 * K)
 
 
 @cache
@@ -62,9 +62,48 @@ def launch_experts(purpose, pool, m):
     return torch.cat([gradient.flatten() for gradient in found])
 
 
+@cache
+def float8_data(device):
+    """The pool's own bytes would hold NaN."""
+    return torch.randn(4096, 1024, device=device).to(torch.float8_e4m3fn)
+
+
+def launch_float8(purpose, pool, m, n, by_block):
+    """The scales are the pool's too."""
+
+    def weight(rows, columns, *experts):
+        data = float8_data(pool.device)[: rows * max([1, *experts]), :columns].unflatten(0, (*experts, rows))
+        height, width = (-(-rows // 128), -(-columns // 128)) if by_block else (rows, 1)
+        return Float8Weight(data, pool[:height, :width].expand(*experts, -1, -1))
+
+    x = pool[-m:, : 2 * K]
+    if purpose is Pass.FORWARD:
+        return glu(x, *[weight(n, 2 * K)] * 2, pool[0, :n], activation="sigmoid")
+    if purpose is Pass.LINEAR:
+        return gated_mlp(
+            x, *[weight(2 * K, 2 * K)] * 2, weight(n, 2 * K), None, None, pool[0, :n], activation="sigmoid"
+        )
+    routing = expert_ids(m, pool.device), pool[-4:].view(-1)[: 2 * m].view(m, 2)
+    return moe(x, *[weight(200, 2 * K, 4)] * 2, weight(264, 200, 4), *routing, activation="sigmoid")
+
+
+def launch_tf32(purpose, pool, m, n):
+    """It needs torch to allow TF32. Two of the pool's numbers make one."""
+    wide = pool.view(torch.float32)
+    layer = Layer(wide[-m:, :K], wide[:n, :K], wide[1 : n + 1, :K], activation="sigmoid")
+    found = passes.forward(layer, "dual_gemm", saves=purpose is Pass.SAVE)
+    return torch.stack(found) if purpose is Pass.SAVE else found
+
+
 def launch(kernel, pool, m, n):
     """Its results, stacked. A kernel that can take a low-rank term gets one."""
     purpose, activation = pass_of(kernel), find_activation("silu")
+    if "float8" in kernel:
+        with forced_kernel(kernel):
+            return launch_float8(purpose, pool, m, n, by_block="pingpong" not in kernel)
+    if "tf32" in kernel:
+        with forced_kernel(kernel):
+            return launch_tf32(purpose, pool, m, n)
     if purpose in EXPERT_PASSES + EXPERT_GRADIENT_PASSES:
         with forced_kernel(kernel):
             return launch_experts(purpose, pool, m)

@@ -20,7 +20,7 @@ from cutlass_glu._bench.reference import (
     random_mlp,
     trainable,
 )
-from cutlass_glu._codegen.tiles import Pass
+from cutlass_glu._codegen.tiles import Format, Pass
 from cutlass_glu._engine import padding
 from cutlass_glu._engine.library import MISSING, native
 from cutlass_glu._gates.export import gates_in
@@ -36,6 +36,7 @@ KERNELS = [] if MISSING else native.KERNELS
 DENSE_PASSES = Pass.FORWARD, Pass.SAVE, Pass.RECOMPUTE, Pass.DOWN
 EXPERT_PASSES = Pass.EXPERT_UP, Pass.EXPERT_UP_BY_K, Pass.EXPERT_DOWN, Pass.EXPERT_DOWN_BY_K
 EXPERT_GRADIENT_PASSES = Pass.EXPERT_BRANCHES, Pass.EXPERT_BRANCHES_BY_K, Pass.EXPERT_WEIGHTS
+FLOAT8_PASSES = Pass.FORWARD, Pass.LINEAR, Pass.EXPERT_UP, Pass.EXPERT_DOWN
 
 needs_library = pytest.mark.skipif(bool(MISSING), reason=str(MISSING))
 each_half = pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -50,8 +51,12 @@ def example_gates():
     return gates_in(EXAMPLES / "gates.py")
 
 
-def kernels_for(*purposes):
-    return [name for index, name in enumerate(KERNELS) if native.KERNEL_PASSES[index] in purposes]
+def kernels_for(*purposes, family="half"):
+    return [
+        name
+        for index, name in enumerate(KERNELS)
+        if native.KERNEL_PASSES[index] in purposes and Format(native.KERNEL_FORMATS[index]).family == family
+    ]
 
 
 def layer(m, k, n, device="cpu", dtype=torch.bfloat16, bias=True):

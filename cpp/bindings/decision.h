@@ -30,6 +30,10 @@ struct Decision {
 
 inline Verdict weigh(const Plan& plan, const Extents& extents, const Device& device,
                      const Circumstances& circumstances) {
+  // The fallback for float8 widens the weights on every call.
+  if (is_float8(extents.format)) return Verdict::kKernel;
+  // For one token cuBLAS does not use TF32, even where it may.
+  if (extents.format == Format::kTf32 && extents.m == 1) return Verdict::kInaccurate;
   if (extents.k + extents.rank > kMaxAccurateK) return Verdict::kInaccurate;
   // Experts' kernels win at any size, unless an operand must be copied for them.
   if (is_grouped(plan.kernel->pass) && circumstances.copy_microseconds == 0) return Verdict::kKernel;
@@ -44,7 +48,7 @@ inline Verdict weigh(const Plan& plan, const Extents& extents, const Device& dev
 template <class Best>
 Decision decide(Pass pass, const Extents& extents, const Device& device, int64_t kernel, bool only_if_faster,
                 Best best, const Circumstances& circumstances = {}) {
-  const Kernel* forced = forced_kernel(kernel, pass);
+  const Kernel* forced = forced_kernel(kernel, pass, extents.format);
   const std::optional<Plan> plan = forced ? plan_with(*forced, extents, device) : best();
   if (!plan) return {plan, Verdict::kNoPlan};
   return {plan, only_if_faster ? weigh(*plan, extents, device, circumstances) : Verdict::kKernel};

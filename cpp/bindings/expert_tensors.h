@@ -1,36 +1,33 @@
 // From the tensors of a call of experts to its layer, for the ops of both passes.
 #pragma once
 
-#include "matrices.h"
 #include "problems.h"
 #include "validate.h"
+#include "weights.h"
 
 namespace cutlass_glu::detail {
-
-inline bool is_beside(const Tensor& tensor, const Tensor& x) {
-  return tensor.is_cuda() && tensor.get_device_index() == x.get_device_index();
-}
 
 inline bool has_sizes(const Tensor& tensor, std::initializer_list<int64_t> sizes) {
   return std::equal(sizes.begin(), sizes.end(), tensor.sizes().begin(), tensor.sizes().end());
 }
 
-inline void take_weights(ExpertsArgs& args, const Tensor& x, const Tensor& w, const OptionalTensor& v,
-                         const Tensor& down) {
-  const auto take = [&](const Tensor& weight, int64_t rows, int64_t columns, Layout layout, const void*& data,
-                        int64_t& stride, int64_t& expert_stride) {
-    decline_if(!is_like(weight, x) || !has_sizes(weight, {args.experts, rows, columns}));
-    const auto found = loadable_matrices(data = weight.data_ptr(), weight.sizes(), weight.strides(), layout);
+inline void take_weights(ExpertsArgs& args, const Tensor& x, Weight w, std::optional<Weight> v, Weight down) {
+  const auto take = [&](Weight weight, int64_t rows, int64_t columns, Layout layout, const void*& data,
+                        int64_t& stride, int64_t& expert_stride, Scales& scales) {
+    const Tensor& stack = weight.data;
+    decline_if(!weight.suits(x) || !has_sizes(stack, {args.experts, rows, columns}));
+    const auto found = loadable_matrices(data = stack.data_ptr(), stack.sizes(), stack.strides(), layout,
+                                         weight.element_bytes());
     decline_if(!found);
-    stride = found->stride, expert_stride = found->expert_stride;
+    stride = found->stride, expert_stride = found->expert_stride, scales = weight.scales(layout);
     return found->is_transposed;
   };
-  args.w_is_transposed =
-      take(w, v ? args.n : 2 * args.n, args.k, args.layout, args.w, args.w_stride, args.w_expert_stride);
-  decline_if(v && take(*v, args.n, args.k, Layout::kSplit, args.v, args.v_stride, args.v_expert_stride) !=
-                      args.w_is_transposed);
-  args.down_is_transposed =
-      take(down, args.h, args.n, Layout::kSplit, args.down, args.down_stride, args.down_expert_stride);
+  args.w_is_transposed = take(w, v ? args.n : 2 * args.n, args.k, args.layout, args.w, args.w_stride,
+                              args.w_expert_stride, args.w_scales);
+  decline_if(v && take(*v, args.n, args.k, Layout::kSplit, args.v, args.v_stride, args.v_expert_stride,
+                       args.v_scales) != args.w_is_transposed);
+  args.down_is_transposed = take(down, args.h, args.n, Layout::kSplit, args.down, args.down_stride,
+                                 args.down_expert_stride, args.down_scales);
 }
 
 inline IndexType index_type_of(const Tensor& indices) {
@@ -73,6 +70,7 @@ struct ExpertTensors {
   OptionalTensor v, b, c;
   Tensor down;
   OptionalTensor down_bias, ids, weights, offsets;
+  OptionalTensor w_scale = {}, v_scale = {}, down_scale = {};
 
   // It declines what the kernels cannot read in place. `out` has the output's shape, and is contiguous. The
   // layer points into biases that these tensors then hold.
@@ -85,7 +83,8 @@ struct ExpertTensors {
     args.m = tokens->count, args.k = x.size(x.dim() - 1), args.x = x.data_ptr(),
     args.x_stride = tokens->stride;
     args.experts = down.size(0), args.h = down.size(1), args.n = down.size(2);
-    take_weights(args, x, w, v, down);
+    take_weights(args, x, {w, w_scale}, v ? std::optional<Weight>({*v, v_scale}) : std::nullopt,
+                 {down, down_scale});
     take_routing(args, x, ids, weights, offsets);
     b = packed_bias(b, x, args.experts, w.size(1)), c = packed_bias(c, x, args.experts, args.n);
     down_bias = packed_bias(down_bias, x, args.experts, args.h);
@@ -103,10 +102,5 @@ struct ExpertTensors {
     return kernel_dtype(x) && x.dim() >= 1 && w.dim() == 3 && down.dim() == 3;
   }
 };
-
-inline Tensor new_workspace(const Tensor& like, size_t bytes) {
-  const int64_t elements = bytes / kElementBytes;
-  return new_matrix(like, 1, elements, elements);
-}
 
 }  // namespace cutlass_glu::detail

@@ -17,14 +17,13 @@ std::array<Target, 2> gate_and_value(const Tensor& branches, Layout layout) {
 }
 
 // The output, and if it `saves`, the branches of each pair in their sorted order.
-std::tuple<OptionalTensor, OptionalTensor> run_experts(Tensor x, Tensor w, OptionalTensor v, OptionalTensor b,
-                                                       OptionalTensor c, Tensor down,
-                                                       OptionalTensor down_bias, OptionalTensor ids,
-                                                       OptionalTensor weights, OptionalTensor offsets,
-                                                       int64_t gate, int64_t layout, int64_t kernel,
-                                                       bool saves, bool only_if_faster) try {
-  ExpertTensors tensors{x, w, v, b, c, down, down_bias, ids, weights, offsets};
-  if (!tensors.have_kernels_ranks_and_dtype()) return {};
+std::tuple<OptionalTensor, OptionalTensor> run_experts(
+    Tensor x, Tensor w, OptionalTensor v, OptionalTensor b, OptionalTensor c, Tensor down,
+    OptionalTensor down_bias, OptionalTensor ids, OptionalTensor weights, OptionalTensor offsets,
+    int64_t gate, int64_t layout, int64_t kernel, bool saves, bool only_if_faster, OptionalTensor w_scale,
+    OptionalTensor v_scale, OptionalTensor down_scale) try {
+  ExpertTensors tensors{x, w, v, b, c, down, down_bias, ids, weights, offsets, w_scale, v_scale, down_scale};
+  if (!tensors.have_kernels_ranks_and_dtype() || (saves && w_scale)) return {};
   const int index = x.get_device_index();
   const DeviceGuard guard(index);
   const Tensor out = new_like_rows(x, down.size(1));
@@ -116,7 +115,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(cutlass_glu, library) {
   const std::string layer =
       "(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor down, Tensor? down_bias, "
       "Tensor? expert_ids, Tensor? expert_weights, Tensor? offsets, int gate, int layout, int kernel, ";
-  library.def(("_run_experts" + layer + "bool saves, bool only_if_faster) -> (Tensor?, Tensor?)").c_str());
+  library.def(("_run_experts" + layer +
+               "bool saves, bool only_if_faster, Tensor? w_scale, Tensor? v_scale, Tensor? down_scale) -> "
+               "(Tensor?, Tensor?)")
+                  .c_str());
   library.def(("_experts_backward" + layer +
                "Tensor dout, Tensor? branches, int needs) -> "
                "(bool, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)")

@@ -17,7 +17,7 @@ using namespace cutlass_glu::detail;
 
 PYBIND11_MODULE(_native, module) {
   // Raise it, and its twin in _engine/library.py, with any change to this module or to the private ops.
-  module.attr("INTERFACE") = 5;
+  module.attr("INTERFACE") = 6;
   module.attr("BUILD") = CUTLASS_GLU_BUILD;
   module.attr("CUTLASS_VERSION") = CUTLASS_GLU_CUTLASS_VERSION;
   module.attr("TENSOR_MAP_ALIGNMENT") = alignof(CUtensorMap);
@@ -30,15 +30,17 @@ PYBIND11_MODULE(_native, module) {
   module.attr("MIN_CAPABILITY") = min_capability();
 
   std::vector<const char*> gate_names, kernel_names;
-  std::vector<int> kernel_passes;
+  std::vector<int> kernel_passes, kernel_formats;
   for (const Gate& gate : gates()) gate_names.push_back(gate.spellings[0]);
   for (const Kernel& kernel : kernels()) {
     kernel_names.push_back(kernel.name);
     kernel_passes.push_back(static_cast<int>(kernel.pass));
+    kernel_formats.push_back(static_cast<int>(kernel.format));
   }
   module.attr("GATES") = gate_names;
   module.attr("KERNELS") = kernel_names;
   module.attr("KERNEL_PASSES") = kernel_passes;
+  module.attr("KERNEL_FORMATS") = kernel_formats;
 
   py::class_<Device>(module, "Device")
       .def(py::init([](int capability, int sm_count, int shared_bytes, int l2_bytes, double bytes_per_us,
@@ -78,15 +80,17 @@ PYBIND11_MODULE(_native, module) {
   module.def(
       "decide",
       [](int pass, std::array<int64_t, 4> sizes, const Device& device, int kernel, bool only_if_faster,
-         double copy_microseconds, bool slow_for_cublas, bool half_sums, int64_t experts) {
-        const Extents extents{sizes[0], sizes[1], sizes[2], sizes[3], experts};
+         double copy_microseconds, bool slow_for_cublas, bool half_sums, int64_t experts, int format,
+         bool feeds_float8) {
+        const Extents extents{sizes[0], sizes[1], sizes[2], sizes[3], experts, Format(format), feeds_float8};
         return decide(Pass(pass), extents, device, kernel, only_if_faster,
                       [&] { return best_plan(Pass(pass), extents, device); },
                       {copy_microseconds, slow_for_cublas, half_sums});
       },
       py::arg("purpose"), py::arg("extents"), py::arg("device"), py::arg("kernel"),
       py::arg("only_if_faster") = false, py::arg("copy_microseconds") = 0.0,
-      py::arg("slow_for_cublas") = false, py::arg("half_sums") = false, py::arg("experts") = 0);
+      py::arg("slow_for_cublas") = false, py::arg("half_sums") = false, py::arg("experts") = 0,
+      py::arg("format") = 0, py::arg("feeds_float8") = false);
 
   py::class_<MissingKernel>(module, "MissingKernel")
       .def_readonly("gate", &MissingKernel::gate)
@@ -104,17 +108,18 @@ PYBIND11_MODULE(_native, module) {
              [](const std::array<float, 6>& n) { return add_limits({n[0], n[1], n[2], n[3], n[4], n[5]}); });
 
   module.def("copy_microseconds", &copy_microseconds);
-  module.def("is_loadable",
-             [](uintptr_t address, const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides) {
-               if (sizes.empty() || sizes.size() != strides.size()) throw py::value_error("ranks are unfit");
-               return loadable_rows(reinterpret_cast<const void*>(address), sizes, strides).has_value();
-             });
+  module.def("is_loadable", [](uintptr_t address, const std::vector<int64_t>& sizes,
+                               const std::vector<int64_t>& strides, int element_bytes) {
+    if (sizes.empty() || sizes.size() != strides.size()) throw py::value_error("ranks are unfit");
+    return loadable_rows(reinterpret_cast<const void*>(address), sizes, strides, element_bytes).has_value();
+  });
   // Whether a weight of [experts, rows, columns] is stored by K; None if it takes a copy.
   using Three = std::array<int64_t, 3>;
-  module.def("expert_order",
-             [](uintptr_t address, Three sizes, Three strides, int layout) -> std::optional<int> {
-               const auto found = loadable_matrices(reinterpret_cast<const void*>(address), sizes, strides,
-                                                    cutlass_glu::Layout(layout));
-               return found ? std::optional<int>(found->is_transposed) : std::nullopt;
-             });
+  module.def(
+      "expert_order",
+      [](uintptr_t address, Three sizes, Three strides, int layout, int element_bytes) -> std::optional<int> {
+        const auto found = loadable_matrices(reinterpret_cast<const void*>(address), sizes, strides,
+                                             cutlass_glu::Layout(layout), element_bytes);
+        return found ? std::optional<int>(found->is_transposed) : std::nullopt;
+      });
 }

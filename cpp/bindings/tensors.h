@@ -50,6 +50,10 @@ inline bool is_like(const Tensor& tensor, const Tensor& model) {
          tensor.get_device_index() == model.get_device_index();
 }
 
+inline bool is_beside(const Tensor& tensor, const Tensor& x) {
+  return tensor.is_cuda() && tensor.get_device_index() == x.get_device_index();
+}
+
 inline bool is_matrix_like(const Tensor& tensor, const Tensor& model, int64_t m, int64_t n) {
   return is_like(tensor, model) && tensor.dim() == 2 && tensor.size(0) == m && tensor.size(1) == n;
 }

@@ -52,6 +52,13 @@ detail::Context& context_on_current_device(Stream stream) {
     detail::fail(Status::kUnsupportedDevice,
                  "the kernels for experts need compute capability 9.0, and a build for it");
   }
+  if (const auto format = problem.extents.format; !refused && format != detail::Format::kHalf) {
+    if (!detail::best_plan(detail::Pass::kForward, {1, 8, 8, 0, 0, format}, device))
+      detail::fail(Status::kUnsupportedDevice,
+                   "float8 and TF32 need compute capability 9.0, and a build for it");
+    if (problem.extents.k == 0)
+      detail::fail(Status::kUnsupportedProblem, "k is 0; expected 1 or more in float8 and TF32");
+  }
   if (!refused) detail::fail(Status::kUnsupportedProblem, "y has too many tiles for one launch");
   detail::fail(Status::kCudaError, "CUDA refused every kernel: ", refusals.at(refused->kernel->name));
 }
@@ -85,8 +92,8 @@ Status check_support(const ForwardArgs& args) noexcept {
 Status workspace_size(const ForwardArgs& args, size_t* bytes) noexcept {
   return guarded([&] {
     if (bytes == nullptr) detail::fail(Status::kInvalidArgument, "bytes is null");
-    detail::validate(args);
-    *bytes = 0;  // Partial sums meet in shared memory, so no kernel has a use for more.
+    detail::Problem problem = detail::validate(args, false);
+    *bytes = lay_out(problem, nullptr);
   });
 }
 

@@ -27,6 +27,11 @@ class Arena {
     return {array<uint16_t>(rows * stride), stride};
   }
 
+  Rounded rounded(int64_t rows, int64_t columns, int64_t spare_rows = 0) {
+    const int64_t groups = ceil_div<int64_t>(columns, kBlockSide), stride = groups * kBlockSide;
+    return {array<char>((rows + spare_rows) * stride), stride, array<float>(groups * rows), int(rows)};
+  }
+
   // Whatever was handed out after a mark is handed out again once the arena has returned to it.
   size_t mark() const { return used_; }
   void return_to(size_t mark) { used_ = mark; }

@@ -23,6 +23,10 @@ double memory_time(double elements, const Device& device) {
   return elements * kElementBytes / (kMemoryEfficiency * bytes_per_us);
 }
 
+// An operand's element, and a result's, as so many of 16 bits. A product's time goes as the first.
+double input_size(Format format) { return double(bytes_of(format)) / kElementBytes; }
+double output_size(Format format) { return std::max(input_size(format), 1.0); }
+
 // These two are of one SM, relative to an H200's.
 double wgmma_rate(const Device& device) { return device.sm_teraflops / kH200SmTeraflops; }
 
@@ -33,7 +37,9 @@ double mma_sync_rate(const Device& device) {
 }
 
 // The [m, n] matrices that an epilogue reads or writes.
-int matrices_moved(Pass pass) { return pass == Pass::kForward ? 1 : read_count(pass) + Traffic::kWrites; }
+int matrices_moved(Pass pass) {
+  return pass == Pass::kForward || pass == Pass::kLinear ? 1 : read_count(pass) + Traffic::kWrites;
+}
 
 // A tile's products in one step, as so many outputs of a dual GEMM.
 double dual_outputs(const Kernel& kernel) {
@@ -48,7 +54,7 @@ double wgmma_delay(const Kernel& kernel, const Device& device) {
 }
 
 double elements_moved(const Kernel& kernel) {
-  return kernel.tile_m * kernel.tile_n * matrices_moved(kernel.pass);
+  return kernel.tile_m * kernel.tile_n * matrices_moved(kernel.pass) * output_size(kernel.format);
 }
 
 // A plan in the units that cost time. A step is one K tile of one block's tile.
@@ -80,8 +86,9 @@ struct Work {
     const double idle = 1 - tiles / (rounds * device.sm_count);
     const double weights =
         double(weight_count(kernel.pass)) * n * k * (1 + kIdleSms * idle + (tile_rows > 1 ? kRefetch : 0));
-    memory =
-        memory_time(double(m) * k + weights + double(m) * n * (matrices_moved(kernel.pass) - 0.5), device);
+    memory = memory_time((double(m) * k + weights) * input_size(kernel.format) +
+                             double(m) * n * (matrices_moved(kernel.pass) - 0.5) * output_size(kernel.format),
+                         device);
   }
 };
 
@@ -135,6 +142,27 @@ double pingpong_time(const Plan& plan, const Work& work, const Device& device) {
   const double last_epilogue = kPerOutput * elements_moved(kernel);
   return launch_time(plan, device) + last_epilogue +
          overlapped(work.rounds * tile, power_time(plan, work, device), work.memory);
+}
+
+// Scaling a step's parts, and waiting for them, keeps the tensor cores a little idle.
+double cooperative_step(const Kernel& kernel, const Device& device) {
+  constexpr double kPerStep = 0.03, kScaledPerProduct = 3.6e-5;
+  return kPerStep + kScaledPerProduct * dual_outputs(kernel) + wgmma_delay(kernel, device);
+}
+
+// No epilogue is hidden.
+double cooperative_finish(const Kernel& kernel) {
+  constexpr double kPerTile = 0.2, kPerOutput = 4e-5;
+  return kPerTile + kPerOutput * kernel.tile_m * kernel.tile_n;
+}
+
+double cooperative_time(const Plan& plan, const Work& work, const Device& device) {
+  constexpr double kScalingPower = 1.1, kSharedWeights = 0.98;
+  const Kernel& kernel = *plan.kernel;
+  const double tile = work.steps * cooperative_step(kernel, device) + cooperative_finish(kernel);
+  const double power =
+      kScalingPower * (kernel.cluster.m > 1 ? kSharedWeights : 1) * power_time(plan, work, device);
+  return launch_time(plan, device) + overlapped(work.rounds * tile, power, work.memory);
 }
 
 double decode_time(const Plan& plan, const Work& work, const Device& device) {
@@ -198,14 +226,19 @@ double grouped_time(const Plan& plan, const Extents& extents, const Device& devi
                  own_parts = std::ceil(rows / kernel.tile_m);
     const double width = std::ceil(rows / 16) * 16 / own_parts;
     const double products = kPerProduct * 64 * width / wgmma_rate(device);
+    const bool shares = cooperates(kernel.schedule);
     const double step =
-        overlapped(products, kPerRowLoaded * (weight_rows + width), kIssue, kGroupedLatency / kernel.stages);
+        overlapped(shares ? cooperative_step(kernel, device) : products,
+                   kPerRowLoaded * (weight_rows + width), kIssue, kGroupedLatency / kernel.stages);
     parts += own_parts / std::size(kShares),
-        busy += own_parts * (steps * step + kPerTile) / std::size(kShares);
+        busy +=
+        own_parts * (steps * step + (shares ? cooperative_finish(kernel) : kPerTile)) / std::size(kShares);
   }
   const double tiles = std::ceil(chosen * parts * plan.tile_columns - 0.01), tile = busy / parts;
-  const double memory = memory_time(
-      chosen * weight_count(kernel.pass) * extents.n * extents.k + double(extents.m) * extents.n, device);
+  const double memory =
+      memory_time(chosen * weight_count(kernel.pass) * extents.n * extents.k * input_size(kernel.format) +
+                      double(extents.m) * extents.n,
+                  device);
   const auto wave = [&](double count) { return count > 0 ? overlapped(tile, memory * count / tiles) : 0; };
   const double full_waves = std::floor(tiles / plan.blocks);
   return launch_time(plan, device) + kStartPerToken * kernel.tile_m + full_waves * wave(plan.blocks) +
@@ -253,23 +286,25 @@ int64_t clusters_across(const Kernel& kernel, const Device& device) {
 int64_t resident_clusters(const Kernel& kernel, const Device& device) {
   constexpr int kReservedBytes = 1024;  // By the driver, for each block.
   const int stage_bytes =
-      (kernel.tile_m + weight_count(kernel.pass) * kernel.tile_n) * kernel.tile_k * kElementBytes;
+      (kernel.tile_m + weight_count(kernel.pass) * kernel.tile_n) * kernel.tile_k * bytes_of(kernel.format);
   const int blocks = device.shared_bytes_per_sm / (kernel.stages * stage_bytes + kReservedBytes);
   return clusters_across(kernel, device) * (is_persistent(kernel.schedule) ? std::min(blocks, 1) : blocks);
 }
 
 double kernel_microseconds(const Plan& plan, const Extents& extents, const Device& device) {
-  if (plan.kernel->schedule == Schedule::kGrouped) return grouped_time(plan, extents, device);
-  if (plan.kernel->schedule == Schedule::kRagged) return ragged_time(plan, extents, device);
+  const Kernel& kernel = *plan.kernel;
+  if (kernel.schedule == Schedule::kRagged) return ragged_time(plan, extents, device);
+  if (is_grouped(kernel.pass)) return grouped_time(plan, extents, device);
   const Work work(plan, extents, device);
-  switch (plan.kernel->schedule) {
-    case Schedule::kPingpong:
-      return pingpong_time(plan, work, device);
-    case Schedule::kDecode:
-      return decode_time(plan, work, device);
-    default:
-      return multistage_time(plan, work, device);
-  }
+  const auto time = kernel.schedule == Schedule::kPingpong ? pingpong_time
+                    : kernel.schedule == Schedule::kDecode ? decode_time
+                    : cooperates(kernel.schedule)          ? cooperative_time
+                                                           : multistage_time;
+  // Or y takes a launch of its own, which writes it, reads it, and writes it again in half the bytes.
+  constexpr double kRoundingLaunch = 1.5;
+  const bool rounds_later = extents.feeds_float8 && !can_round_y(kernel);
+  return time(plan, work, device) +
+         (rounds_later ? kRoundingLaunch + memory_time(1.5 * extents.m * extents.n, device) : 0);
 }
 
 double fallback_microseconds(Pass pass, const Extents& extents, const Device& device, bool aligned,
@@ -290,8 +325,9 @@ double fallback_microseconds(Pass pass, const Extents& extents, const Device& de
   const double per_product = device.capability == 90 ? kFallbackPerProduct / wgmma_rate(device)
                                                      : kMmaSyncPerProduct / mma_sync_rate(device);
   const double speedup = half_sums ? device.half_sums_speedup : 1;
-  const double products = per_product / speedup * gemm_count / 2 * m * n * k / device.sm_count;
-  const double reads = memory_time(gemm_count * (m + n) * k, device);
+  const double size = input_size(extents.format);
+  const double products = size * per_product / speedup * gemm_count / 2 * m * n * k / device.sm_count;
+  const double reads = memory_time(size * gemm_count * (m + n) * k, device);
   // With unaligned rows cuBLAS falls back to older kernels that load 2 to 8 bytes at a time.
   const bool is_slow = !aligned || (pass != Pass::kDown && extents.n % kRowAlignment != 0 && extents.m > 1);
   const double gemms = is_slow ? 1.5 * overlapped(3 * products, reads) : overlapped(products, reads);
@@ -299,7 +335,7 @@ double fallback_microseconds(Pass pass, const Extents& extents, const Device& de
   const double passes =
       (read_count(pass) > 0 ? kBackwardGatePasses : kGatePasses) + (extents.rank > 0 ? 4 : 0);
   const double time = kFallbackLaunches * (extents.rank > 0 ? 2 : 1) + kFallbackPerK * gemm_count / 2 * k +
-                      gemms + passes * memory_time(m * n, device);
+                      gemms + passes * memory_time(size * m * n, device);
   // Beside the training kernels' estimates, this one was measured to fall short on an H200's SMs.
   constexpr double kTrainingShortfall = 1.14;
   return pass != Pass::kForward && wgmma_rate(device) == 1 ? kTrainingShortfall * time : time;

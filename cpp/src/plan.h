@@ -13,6 +13,10 @@ enum class Schedule {
   kMultistage,  // Ampere and later.
   kGrouped,     // Hopper: experts. The device lays out the tiles, since only it knows the routing.
   kRagged,      // Hopper: the gradients of experts' weights, where each expert has its own length of K.
+  // Hopper, float8: two consumer warpgroups share a tile, and each scales its sums while the other
+  // multiplies.
+  kCooperative,
+  kGroupedCooperative,  // The same for experts.
 };
 
 // Thread blocks of a cluster along each dimension of the problem.
@@ -28,12 +32,20 @@ using Launcher = void (*)(const Problem&, const Plan&, Stream);
 struct Kernel {
   const char* name;
   Pass pass;
+  Format format;
   Schedule schedule;
   int tile_m, tile_n, tile_k, stages;
   Cluster cluster;
   int min_capability, max_capability;
-  Launcher launchers[2];  // By DataType.
+  Launcher launchers[3];  // By DataType.
 };
+
+constexpr bool cooperates(Schedule schedule) { return schedule >= Schedule::kCooperative; }
+
+// Whether its epilogue can write y in float8, which takes a whole group of columns.
+constexpr bool can_round_y(const Kernel& kernel) {
+  return cooperates(kernel.schedule) && weight_count(kernel.pass) == 2 && kernel.tile_n == kBlockSide;
+}
 
 constexpr bool is_persistent(Schedule schedule) {
   return schedule != Schedule::kDecode && schedule != Schedule::kMultistage;

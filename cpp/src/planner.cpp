@@ -11,17 +11,24 @@ namespace {
 // Tile indices are ints, and a persistent block steps past the last by up to two grids.
 constexpr int64_t kMaxBlocks = INT32_MAX / 2;
 
+bool takes_format(const Kernel& kernel, const Extents& extents) {
+  if (kernel.format == Format::kFloat8Blocks) return is_float8(extents.format);
+  return kernel.format == extents.format && (kernel.format != Format::kFloat8Rows || extents.k <= kMaxWholeK);
+}
+
 bool can_run(const Kernel& kernel, const Extents& extents, const Device& device) {
+  if (!takes_format(kernel, extents)) return false;
   if (device.capability < kernel.min_capability || device.capability > kernel.max_capability) return false;
   if (device.refuses(kernel.name) || resident_clusters(kernel, device) == 0) return false;
-  if (extents.rank > 0 && kernel.schedule != Schedule::kPingpong) return false;
+  if (extents.rank > 0 && (kernel.schedule != Schedule::kPingpong || kernel.format != Format::kHalf))
+    return false;
   if (is_grouped(kernel.pass)) {
     return extents.experts > 0 && extents.experts <= kMaxExperts && extents.m <= kMaxBoxedExtent &&
            extents.k > 0 && std::max(extents.n, extents.k) <= kMaxExpertExtent;
   }
   const bool uses_tma = kernel.schedule != Schedule::kMultistage;
-  if (uses_tma && kernel.pass != Pass::kForward && std::max(extents.m, extents.n) > kMaxBoxedExtent)
-    return false;
+  const bool is_plain = kernel.pass == Pass::kForward && kernel.format == Format::kHalf;
+  if (uses_tma && !is_plain && std::max(extents.m, extents.n) > kMaxBoxedExtent) return false;
   // A tensor map cannot be empty, and each block of a split needs a part of K.
   return !uses_tma || extents.m == 0 || extents.n == 0 ||
          ceil_div<int64_t>(extents.k, kernel.tile_k) >= kernel.cluster.k;
@@ -43,14 +50,15 @@ int used_columns(const Kernel& kernel, int64_t n, int64_t tile_rows, const Devic
   const int64_t slots = tiles <= one_each ? one_each : round_up(tiles, resident_clusters(kernel, device));
   const int64_t share = ceil_div(n, slots / tile_rows * kernel.cluster.n);
   // Below these widths, each block's own copy of x costs more than the balance gains.
-  return decodes ? std::max<int64_t>(round_up<int64_t>(share, 4), 12)
+  const int boxes_across = 2 / weight_count(kernel.pass);
+  return decodes ? std::max<int64_t>(round_up<int64_t>(share, 4 * boxes_across), 12 * boxes_across)
                  : std::max<int64_t>(round_up<int64_t>(share, 8), kernel.tile_n * 3 / 4 / 8 * 8);
 }
 
 // The more of x stays in L2, the fewer times the weights come from DRAM.
 int group_height(const Plan& plan, const Extents& extents, int64_t tile_rows, const Device& device) {
   constexpr int64_t kSquareWave = 2048;  // Rows at which a wave of tiles reads about as much x as weights.
-  const int64_t row_bytes = std::max<int64_t>(extents.k, 1) * kElementBytes;
+  const int64_t row_bytes = std::max<int64_t>(extents.k, 1) * bytes_of(extents.format);
   const bool weights_stay =
       double(weight_count(plan.kernel->pass)) * extents.n * row_bytes <= device.l2_bytes / 8;
   // Hopper holds a copy of shared data in each half of its L2.
@@ -63,8 +71,9 @@ int group_height(const Plan& plan, const Extents& extents, int64_t tile_rows, co
 
 // Where the job is to stream a few experts' weights, narrower tiles may spread them better over the SMs.
 std::optional<Plan> grouped_plan(const Kernel& kernel, const Extents& extents, const Device& device) {
-  // A box by K has one size, and so has a step of the branches' epilogue.
-  const bool may_narrow = !is_by_k(kernel.pass) && !is_expert_branches(kernel.pass) && extents.m <= kFewPairs;
+  // A box by K has one size, and so have a step of the branches' epilogue and a block of scales.
+  const bool may_narrow = !cooperates(kernel.schedule) && !is_by_k(kernel.pass) &&
+                          !is_expert_branches(kernel.pass) && extents.m <= kFewPairs;
   std::optional<Plan> best;
   for (int eighths = 8; eighths >= (may_narrow ? 4 : 8); --eighths) {
     Plan plan{&kernel, kernel.tile_m, kernel.tile_n * eighths / 8};
@@ -104,7 +113,7 @@ std::optional<Plan> plan_with(const Kernel& kernel, const Extents& extents, cons
   if (is_grouped(kernel.pass)) return grouped_plan(kernel, extents, device);
 
   const int64_t tile_rows = ceil_div<int64_t>(extents.m, kernel.tile_m * kernel.cluster.m);
-  if (kernel.pass == Pass::kForward) {
+  if ((kernel.pass == Pass::kForward || kernel.pass == Pass::kLinear) && !cooperates(kernel.schedule)) {
     plan.tile_m = used_rows(kernel, extents.m, tile_rows);
     plan.tile_n = used_columns(kernel, extents.n, tile_rows, device);
   }
@@ -113,7 +122,7 @@ std::optional<Plan> plan_with(const Kernel& kernel, const Extents& extents, cons
   const int64_t tiles = tile_rows * plan.tile_columns;
   if (tiles > kMaxBlocks / kernel.cluster.size()) return std::nullopt;
 
-  const bool persistent = kernel.schedule == Schedule::kPingpong;
+  const bool persistent = is_persistent(kernel.schedule);
   plan.blocks =
       (persistent ? std::min(tiles, resident_clusters(kernel, device)) : tiles) * kernel.cluster.size();
   plan.group_m = group_height(plan, extents, tile_rows, device);

@@ -16,8 +16,15 @@ CUTLASS_GLU_API std::optional<Plan> plan_with(const Kernel& kernel, const Extent
 // The plan with the lowest estimated time; nothing if no kernel of this build can run the problem there.
 CUTLASS_GLU_API std::optional<Plan> best_plan(Pass pass, const Extents& extents, const Device& device);
 
+// Fills `problem.float8.x`, with a scale for each row or for each group, as a kernel of `format` reads it.
+CUTLASS_GLU_API void round_x(const Problem& problem, Format format, Stream stream);
+
+// So a float8 kernel always follows one of ours.
 inline void launch(const Problem& problem, const Plan& plan, Stream stream) {
-  if (plan.blocks > 0) plan.kernel->launchers[static_cast<int>(problem.dtype)](problem, plan, stream);
+  if (plan.blocks == 0) return;
+  const Kernel& kernel = *plan.kernel;
+  if (is_float8(kernel.format) && problem.operands.x.data) round_x(problem, kernel.format, stream);
+  kernel.launchers[static_cast<int>(problem.dtype)](problem, plan, stream);
 }
 
 }  // namespace cutlass_glu::detail

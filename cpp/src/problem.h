@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "float8.h"
 #include "gate_limits.h"
 #include "routes.h"
 
@@ -37,14 +38,28 @@ constexpr int bytes_of(Scalar scalar) {
   return scalar == Scalar::kFloat64 ? 8 : scalar == Scalar::kFloat32 ? 4 : 2;
 }
 
-constexpr Scalar scalar_of(DataType dtype) {
-  return dtype == DataType::kFloat16 ? Scalar::kFloat16 : Scalar::kBFloat16;
-}
+constexpr Scalar scalar_of(DataType dtype) { return static_cast<Scalar>(dtype); }
+
+// What the tensor cores read.
+enum class Format {
+  kHalf,  // float16 or bfloat16.
+  kTf32,
+  // A problem's scales are the same all along K. A kernel needs that, and lets the tensor cores sum all of K.
+  kFloat8Rows,
+  // A problem's scales change with each tile of K. A kernel adds those tiles up in float32, so it takes
+  // either.
+  kFloat8Blocks,
+};
+
+constexpr bool is_float8(Format format) { return format >= Format::kFloat8Rows; }
+constexpr int bytes_of(Format format) { return is_float8(format) ? 1 : format == Format::kTf32 ? 4 : 2; }
 
 struct Extents {
   int64_t m, n, k;
   int64_t rank = 0;     // Of the low-rank term, which is that much more of K, from operands of its own.
   int64_t experts = 0;  // Of a grouped pass, whose m counts the rows of them all.
+  Format format = Format::kHalf;
+  bool feeds_float8 = false;  // Whether y is to be rounded for a float8 weight.
 };
 
 // What a kernel computes.
@@ -53,6 +68,7 @@ enum class Pass {
   kSave,       // y, and the two branches that the backward needs.
   kRecompute,  // The branches again, and from them and dy, their gradients and y.
   kDown,       // dy = x w, for a w of [k, n] and no v, and from it and the saved branches, the same three.
+  kLinear,     // x w^T + b, for a float8 down projection.
   // In the grouped passes each expert has its own weights, and its own run of rows.
   kExpertUp,  // y, or the two branches, or all three.
   kExpertUpByK,
@@ -78,7 +94,9 @@ constexpr bool is_by_k(Pass pass) {
 }
 
 // How many weights a pass multiplies by, and how many [m, n] matrices its epilogue reads.
-constexpr int weight_count(Pass pass) { return pass == Pass::kDown || pass >= Pass::kExpertDown ? 1 : 2; }
+constexpr int weight_count(Pass pass) {
+  return pass == Pass::kDown || pass == Pass::kLinear || pass >= Pass::kExpertDown ? 1 : 2;
+}
 constexpr int read_count(Pass pass) { return pass == Pass::kDown ? 2 : pass == Pass::kRecompute ? 1 : 0; }
 
 struct Operand {
@@ -157,12 +175,14 @@ struct Problem {
   Traffic traffic = {};
   LowRank low_rank = {};
   Groups groups = {};
+  Float8 float8 = {};
 };
 
 // Whether the kernels can load `rows` rows of `k` elements in place.
-inline bool is_loadable(const void* data, int64_t rows, int64_t k, int64_t stride) {
+inline bool is_loadable(const void* data, int64_t rows, int64_t k, int64_t stride, int element_bytes) {
   if (rows == 0 || k == 0) return true;
-  const bool stride_fits = stride >= k && stride <= kMaxStride && stride % kRowAlignment == 0;
+  const int64_t longest = element_bytes > kElementBytes ? kMaxStride / 2 : kMaxStride;
+  const bool stride_fits = stride >= k && stride <= longest && stride * element_bytes % 16 == 0;
   return reinterpret_cast<uintptr_t>(data) % 16 == 0 && (rows == 1 || stride_fits);
 }
 

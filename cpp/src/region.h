@@ -23,14 +23,15 @@ struct Region {
 };
 
 inline Region optional_matrix(const char* name, const void* data, int64_t rows, int64_t columns,
-                              int64_t stride = 0) {
+                              int64_t stride = 0, int element_bytes = kElementBytes) {
   if (stride == 0) stride = columns;
   if (stride < columns || stride > kMaxStride) {
     fail(Status::kInvalidArgument, name, "_stride is ", stride, "; expected 0, or from ", columns, " to ",
          kMaxStride);
   }
-  const Region region{name, data, rows, columns, stride};
-  if (region.begin() % kElementBytes != 0) fail(Status::kInvalidArgument, name, " has an odd address");
+  const Region region{name, data, rows, columns, stride, element_bytes};
+  if (region.begin() % element_bytes != 0)
+    fail(Status::kInvalidArgument, name, " is not on a ", element_bytes, "-byte boundary");
   if (__int128{rows} * stride > kMaxSpan) {
     fail(Status::kInvalidArgument, name, " has ", rows, " rows at a stride of ", stride,
          ", which no memory holds");
@@ -39,9 +40,9 @@ inline Region optional_matrix(const char* name, const void* data, int64_t rows, 
 }
 
 inline Region required_matrix(const char* name, const void* data, int64_t rows, int64_t columns,
-                              int64_t stride) {
+                              int64_t stride, int element_bytes = kElementBytes) {
   if (data == nullptr && rows > 0 && columns > 0) fail(Status::kInvalidArgument, name, " is null");
-  return optional_matrix(name, data, rows, columns, stride);
+  return optional_matrix(name, data, rows, columns, stride, element_bytes);
 }
 
 inline bool overlap(const Region& a, const Region& b) {

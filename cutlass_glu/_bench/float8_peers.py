@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from .. import glu, moe
-from .._spec.float8 import BLOCK, Float8Weight
+from .._spec.float8 import Float8Weight
 from .._spec.formula import TORCH_ACTIVATIONS
+from .._spec.scales import BLOCK
 from .expert_reference import ExpertTensors
 from .float8_reference import Quantised
 from .peers import Variants

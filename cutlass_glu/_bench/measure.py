@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from .. import explain, glu, moe
 from .._engine.routing import Explanation
-from .._spec.float8 import BLOCK
+from .._spec.scales import BLOCK
 from .expert_peers import EXPERT_PEERS, LAYOUT
 from .expert_reference import ExpertOracle, ExpertTensors, random_routing, with_branches_apart
 from .float8_peers import FLOAT8_EXPERT_PEERS, FLOAT8_PEERS, OURS_IN_16_BITS

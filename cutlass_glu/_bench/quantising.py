@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._spec.float8 import BLOCK, Float8Weight
+from .._spec.float8 import Float8Weight
+from .._spec.scales import BLOCK
 
 Scales: TypeAlias = Literal["blocks", "rows"]  # What a weight has one scale for each of.
 

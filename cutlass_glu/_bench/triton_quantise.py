@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._spec.float8 import BLOCK
+from .._spec.scales import BLOCK
 from .quantising import E4M3, LARGEST, Scales
 
 _ROW_MULTIPLE = 4  # With block scales, both GEMMs need each column of x's scales to start on 16 bytes.

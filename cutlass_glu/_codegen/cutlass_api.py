@@ -9,7 +9,7 @@ from typing import Any
 import cutlass_library as library
 from cutlass_library.gemm_operation import EmitGemmUniversal3xInstance, GemmOperation
 
-from .tiles import Schedule, Tile
+from .tiles import Format, Schedule, Tile, enumerator
 
 # Importing the frontend creates compiled_cache.db in the current directory.
 _start = os.getcwd()
@@ -23,13 +23,15 @@ with tempfile.TemporaryDirectory() as _scratch:
     finally:
         os.chdir(_start)
 
-DTYPES = ("f16", "bf16")  # In the order of cutlass_glu::DataType.
+DTYPES = ("f16", "bf16", "f32")  # In the order of cutlass_glu::DataType.
 
 _KERNEL_SCHEDULES = {
     Schedule.PINGPONG: library.KernelScheduleType.TmaWarpSpecializedPingpong,
     Schedule.DECODE: library.KernelScheduleType.TmaWarpSpecialized,
     Schedule.GROUPED: library.KernelScheduleType.TmaWarpSpecializedPingpong,
     Schedule.RAGGED: library.KernelScheduleType.TmaWarpSpecializedPingpong,
+    Schedule.COOPERATIVE: library.KernelScheduleType.TmaWarpSpecializedCooperative,
+    Schedule.GROUPED_COOPERATIVE: library.KernelScheduleType.TmaWarpSpecializedCooperative,
     Schedule.MULTISTAGE: library.KernelScheduleType.Multistage,
 }
 
@@ -79,6 +81,10 @@ class _GatesFunctor:
         return "Gates"
 
 
+def _stored_as(tile: Tile, dtype: str) -> str:
+    return {Format.HALF: dtype, Format.TF32: "tf32"}.get(tile.format, "e4m3")
+
+
 def _how_it_multiplies(tile: Tile, dtype: str) -> str:
     if tile.schedule.arch == 80:
         return "cute::Shape<cute::_{}, cute::_{}>".format(*tile.warps)
@@ -88,7 +94,9 @@ def _how_it_multiplies(tile: Tile, dtype: str) -> str:
         for is_by_k in (False, tile.purpose.is_by_k)
     )
     orders = f"{x}, {weights}" if tile.schedule is Schedule.PINGPONG else f"{weights}, {x}"
-    wgmmas = [f"cute::SM90_64x{width}x16_F32{dtype.upper() * 2}_SS<{orders}>" for width in tile.widths]
+    form = f"SS<{orders}>" if tile.format is Format.HALF else "SS_TN<>"  # The others read only rows of K.
+    types, depth = _stored_as(tile, dtype).upper() * 2, tile.instruction[2]
+    wgmmas = [f"cute::SM90_64x{width}x{depth}_F32{types}_{form}" for width in tile.widths]
     return f"cute::tuple<{', '.join(wgmmas)}>" if len(wgmmas) > 1 else wgmmas[0]
 
 
@@ -98,12 +106,12 @@ class _InstanceEmitter(EmitGemmUniversal3xInstance):  # type: ignore[misc]
     def __init__(self, tile: Tile, dtype: str, use: str) -> None:
         super().__init__()
         self.epilogue_functor = _GatesFunctor()
-        has_one_pass = tile.schedule in (Schedule.DECODE, Schedule.RAGGED)
-        purpose = "" if has_one_pass else f", {tile.purpose.enumerator}"
+        purpose = "" if tile.schedule is Schedule.RAGGED else f", {enumerator(tile.purpose)}"
+        has_one_type = tile.schedule in (Schedule.GROUPED, Schedule.RAGGED, Schedule.MULTISTAGE)
         struct = f"${{operation_name}}_{tile.purpose.name.lower()}"
         self.gemm_template = f"""
 struct {struct} : sm{tile.schedule.arch}::{tile.schedule.template}<
-    ${{element_a}},
+    ${{element_a}},{"" if has_one_type else " ${element_c},"}
     cute::Shape<cute::Int<${{tile_shape_m}}>, cute::Int<${{tile_shape_n}}>, cute::Int<${{tile_shape_k}}>>,
     ${{stages}},
     {_how_it_multiplies(tile, dtype)},
@@ -116,25 +124,25 @@ struct {struct} : sm{tile.schedule.arch}::{tile.schedule.template}<
 def emit_instance(tile: Tile, dtype: str, use: str) -> str:
     """The C++ struct for `tile` in `dtype`, and then `use`, in which $struct stands for its name."""
     element, accumulator = library.DataType[dtype], library.DataType.f32
-    arch = tile.schedule.arch
+    stored, arch = library.DataType[_stored_as(tile, dtype)], tile.schedule.arch
     description = library.TileDescription(
         [tile.m, tile.n, tile.k],
         tile.stages,
         [*tile.warps, 1],
         library.MathInstruction(
-            [*tile.instruction], element, element, accumulator, library.OpcodeClass.TensorOp
+            [*tile.instruction], stored, stored, accumulator, library.OpcodeClass.TensorOp
         ),
         min_compute=arch,
         max_compute=90 if arch == 90 else 1024,
         cluster_shape=[0, 0, 1],  # Chosen at launch.
     )
-    emitter = _InstanceEmitter(tile, dtype, use)
+    emitter, alignment = _InstanceEmitter(tile, dtype, use), 128 // library.DataTypeSize[stored]
     operation = GemmOperation(
         library.GemmKind.Universal3x,
         arch,
         description,
-        A=library.TensorDescription(element, library.LayoutType.RowMajor, 8),
-        B=library.TensorDescription(element, library.LayoutType.ColumnMajor, 8),
+        A=library.TensorDescription(stored, library.LayoutType.RowMajor, alignment),
+        B=library.TensorDescription(stored, library.LayoutType.ColumnMajor, alignment),
         C=library.TensorDescription(element, library.LayoutType.RowMajor, 1),
         element_epilogue=accumulator,
         epilogue_functor=emitter.epilogue_functor,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from .activations import Activation
 from .cutlass_api import DTYPES, emit_instance
-from .tiles import TILES, Cluster, Tile
+from .tiles import TILES, Cluster, Format, Tile, enumerator
 from .visitors import emit_gates
 
 
@@ -50,15 +50,15 @@ def _gate_row(activation: Activation) -> str:
 
 def _kernel_row(tile: Tile, cluster: Cluster, min_capability: int) -> str:
     name = tile.name if cluster == (1, 1, 1) else "{}_cluster{}x{}x{}".format(tile.name, *cluster)
+    launchers = (_launcher(tile, dtype) if dtype in tile.format.dtypes else "nullptr" for dtype in DTYPES)
     fields = [
         f'"{name}"',
-        tile.purpose.enumerator,
-        f"Schedule::k{tile.schedule.label.title()}",
+        *map(enumerator, (tile.purpose, tile.format, tile.schedule)),
         f"{tile.m}, {tile.n}, {tile.k}, {tile.stages}",
         "{{{}, {}, {}}}".format(*cluster),
         # wgmma exists on compute capability 9.0 alone.
         "90, 90" if tile.schedule.arch == 90 else f"{min_capability}, INT32_MAX",
-        f"{{{', '.join(_launcher(tile, dtype) for dtype in DTYPES)}}}",
+        f"{{{', '.join(launchers)}}}",
     ]
     return f"      {{{', '.join(fields)}}},\n"
 
@@ -67,7 +67,7 @@ def _catalog(activations: Sequence[Activation], tiles: Sequence[Tile], min_capab
     launchers = "".join(
         f"void {_launcher(tile, dtype)}(const Problem&, const Plan&, Stream);\n"
         for tile in tiles
-        for dtype in DTYPES
+        for dtype in tile.format.dtypes
     )
     gates = "".join(map(_gate_row, activations))
     kernels = "".join(
@@ -99,10 +99,11 @@ def generate(
     groups: dict[tuple[int, str, str], list[Tile]] = defaultdict(list)
     for tile in tiles:
         use = "training" if tile.purpose.is_for_training else "forward"
+        use = use if tile.format is Format.HALF else tile.format.family
         groups[tile.schedule.arch, tile.schedule.header, use].append(tile)
     for (arch, header, use), members in groups.items():
         includes = [*_includes(*members), "gates.cuh", "kernels/launch.cuh"]
-        for dtype in DTYPES:
+        for dtype in members[0].format.dtypes:
             instances = "".join(_launched_instance(tile, dtype) for tile in members)
             files[f"sm{arch}_{header}_{use}_{dtype}.cu"] = _file(includes, instances)
     return files

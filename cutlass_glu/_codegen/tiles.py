@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, IntEnum
+from functools import partial
 
 
 class Schedule(Enum):
@@ -11,6 +12,8 @@ class Schedule(Enum):
     DECODE = (90, "decode_gemm", "DecodeGemm", "decode")
     GROUPED = (90, "grouped_gemm", "GroupedGemm", "grouped")
     RAGGED = (90, "ragged_gemm", "RaggedGemm", "ragged")
+    COOPERATIVE = (90, "cooperative_gemm", "CooperativeGemm", "cooperative")
+    GROUPED_COOPERATIVE = (90, "grouped_cooperative_gemm", "GroupedCooperativeGemm", "grouped_cooperative")
     MULTISTAGE = (80, "multistage_gemm", "MultistageGemm", "multistage")
 
     def __init__(self, arch: int, header: str, template: str, label: str) -> None:
@@ -27,17 +30,14 @@ class Pass(IntEnum):
     SAVE = 1
     RECOMPUTE = 2
     DOWN = 3
-    EXPERT_UP = 4
-    EXPERT_UP_BY_K = 5
-    EXPERT_DOWN = 6
-    EXPERT_DOWN_BY_K = 7
-    EXPERT_BRANCHES = 8
-    EXPERT_BRANCHES_BY_K = 9
-    EXPERT_WEIGHTS = 10
-
-    @property
-    def enumerator(self) -> str:
-        return f"Pass::k{self.name.title().replace('_', '')}"
+    LINEAR = 4
+    EXPERT_UP = 5
+    EXPERT_UP_BY_K = 6
+    EXPERT_DOWN = 7
+    EXPERT_DOWN_BY_K = 8
+    EXPERT_BRANCHES = 9
+    EXPERT_BRANCHES_BY_K = 10
+    EXPERT_WEIGHTS = 11
 
     @property
     def is_by_k(self) -> bool:
@@ -47,6 +47,29 @@ class Pass(IntEnum):
     @property
     def is_for_training(self) -> bool:
         return Pass.SAVE <= self <= Pass.DOWN or self >= Pass.EXPERT_BRANCHES
+
+
+class Format(IntEnum):
+    """What the tensor cores read; see `Format` in problem.h."""
+
+    HALF = 0
+    TF32 = 1
+    FLOAT8_ROWS = 2
+    FLOAT8_BLOCKS = 3
+
+    @property
+    def family(self) -> str:
+        return self.name.lower().partition("_")[0]
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """Of the biases and the result."""
+        return ("f32",) if self is Format.TF32 else ("f16", "bf16")
+
+
+def enumerator(member: Enum) -> str:
+    """Its twin in C++."""
+    return f"{type(member).__name__}::k{member.name.title().replace('_', '')}"
 
 
 Cluster = tuple[int, int, int]  # Thread blocks along M, N and K.
@@ -69,26 +92,38 @@ class Tile:
     clusters: tuple[Cluster, ...] = ALONE
     warps: tuple[int, int] = (4, 1)  # Along M and N; fixed by wgmma on Hopper.
     purpose: Pass = Pass.FORWARD
+    format: Format = Format.HALF
 
     @property
     def instruction(self) -> tuple[int, int, int]:
         """The shape of its widest mma.sync or wgmma."""
-        if self.schedule is Schedule.PINGPONG:
-            return 64, self.n if self.purpose is Pass.DOWN else 2 * self.n, 16
-        return (16, 8, 16) if self.schedule is Schedule.MULTISTAGE else (64, self.m, 16)
+        if self.schedule is Schedule.MULTISTAGE:
+            return 16, 8, 16
+        widths = {
+            Schedule.PINGPONG: self.n if self.purpose is Pass.DOWN else 2 * self.n,
+            Schedule.COOPERATIVE: 128,
+            Schedule.GROUPED_COOPERATIVE: 128,
+        }
+        return 64, widths.get(self.schedule, self.m), self.k // 4
 
     @property
     def widths(self) -> range:
-        """Of every instruction that it uses. A grouped tile picks the narrowest that holds its tokens."""
+        """Of every instruction that it uses. Some tiles pick one by their count of tokens."""
         widest = self.instruction[1]
-        step = {Schedule.GROUPED: 16, Schedule.RAGGED: 64}.get(self.schedule, widest)
+        by_64 = Schedule.RAGGED, Schedule.COOPERATIVE, Schedule.GROUPED_COOPERATIVE
+        step = 16 if self.schedule is Schedule.GROUPED else 64 if self.schedule in by_64 else widest
         return range(step, widest + 1, step)
 
     @property
     def name(self) -> str:
         purpose = "" if self.purpose is Pass.FORWARD else f"_{self.purpose.name.lower()}"
-        return f"sm{self.schedule.arch}_{self.schedule.label}{purpose}_{self.m}x{self.n}x{self.k}"
+        kind = "" if self.format is Format.HALF else f"_{self.format.family}"
+        return f"sm{self.schedule.arch}_{self.schedule.label}{purpose}{kind}_{self.m}x{self.n}x{self.k}"
 
+
+_tf32 = partial(Tile, format=Format.TF32)
+_by_rows = partial(Tile, format=Format.FLOAT8_ROWS)
+_by_blocks = partial(Tile, format=Format.FLOAT8_BLOCKS)
 
 TILES = [
     # The largest tiles that the registers hold move the fewest bytes, which wins at the power limit.
@@ -145,4 +180,26 @@ TILES = [
     Tile(Schedule.GROUPED, 192, 128, 64, 5, purpose=Pass.EXPERT_BRANCHES),
     Tile(Schedule.GROUPED, 192, 128, 64, 5, purpose=Pass.EXPERT_BRANCHES_BY_K),
     Tile(Schedule.RAGGED, 192, 128, 64, 5, purpose=Pass.EXPERT_WEIGHTS),
+    # Float8 and TF32 have the same bytes in a stage.
+    _tf32(Schedule.PINGPONG, 128, 64, 32, 6, ALONE + SHARED_X),
+    _tf32(Schedule.PINGPONG, 64, 64, 32, 8),
+    _tf32(Schedule.PINGPONG, 64, 32, 32, 12),
+    _tf32(Schedule.PINGPONG, 128, 64, 32, 6, purpose=Pass.SAVE),
+    _by_rows(Schedule.PINGPONG, 128, 96, 128, 5, ALONE + SHARED_X),
+    _by_rows(Schedule.PINGPONG, 128, 64, 128, 6, ALONE + SHARED_X),
+    _by_rows(Schedule.PINGPONG, 64, 64, 128, 8),
+    *(
+        _by_blocks(schedule, tokens, columns * scale, 128, stages, clusters, purpose=purpose)
+        for purpose, scale in ((Pass.FORWARD, 1), (Pass.LINEAR, 2))
+        for schedule, tokens, columns, stages, clusters in (
+            (Schedule.COOPERATIVE, 128, 128, 4, ALONE + SHARED_WEIGHTS + SHARED_X),
+            (Schedule.COOPERATIVE, 128, 64, 6, ALONE + SHARED_WEIGHTS),
+            (Schedule.DECODE, 16, 64, 6, ALONE + SPLIT_K),
+            (Schedule.DECODE, 32, 64, 5, ALONE + SPLIT_K),
+            (Schedule.DECODE, 64, 64, 8, ALONE + SPLIT_K),
+        )
+    ),
+    _by_blocks(Schedule.GROUPED_COOPERATIVE, 128, 128, 128, 4, purpose=Pass.EXPERT_UP),
+    _by_blocks(Schedule.GROUPED_COOPERATIVE, 128, 256, 128, 4, purpose=Pass.EXPERT_DOWN),
+    _by_blocks(Schedule.GROUPED_COOPERATIVE, 128, 128, 128, 6, purpose=Pass.EXPERT_DOWN),
 ]

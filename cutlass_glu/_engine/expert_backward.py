@@ -19,11 +19,11 @@ from . import passes
 from .expert_fallback import (
     Order,
     Projection,
+    for_fallback,
     fused_gate,
     gate_and_value,
     kind_of_groups,
     projections,
-    with_plain_factors,
 )
 
 
@@ -61,9 +61,9 @@ class _Backward:
 
     def _of_projection(self, own: Projection, needs: Projection, rows: Any, d_out: Tensor) -> Projection:
         """`rows` are those that it took, which the bias can do without."""
-        by, is_by_k = self._by, own.weight.stride(-1) != 1
-        weight = None
+        by, weight = self._by, None
         if needs.weight:
+            is_by_k = own.weight.stride(-1) != 1
             weight = by.outer(rows, d_out).mT if is_by_k else by.outer(d_out, rows)
         a = by.outer(by.linear(d_out, own.b.mT), rows) if needs.a else None
         b = by.outer(d_out, by.linear(rows, own.a)) if needs.b else None
@@ -135,5 +135,5 @@ def gradients(
 ) -> list[Tensor]:
     """The needed ones, in the order of the tensors. `branches` are those that the forward kept, if any."""
     needs = needs._replace(layer=needs.layer._replace(layout=routed.layer.layout))
-    found = _Backward(with_plain_factors(routed), activation, dout).run(branches, needs)
+    found = _Backward(for_fallback(routed), activation, dout).run(branches, needs)
     return [gradient for gradient in found.tensors() if gradient is not None]

@@ -10,7 +10,7 @@ from .._codegen.activations import Activation
 from .._spec import formula
 from .._spec.layouts import as_rows, halves, side_by_side
 from .._spec.routed import Routed
-from . import groups, passes
+from . import float8, groups, passes
 from .groups import Gathered, Groups, Loop, is_followed
 from .library import BUILT_IN_GATES, gate_index
 
@@ -39,9 +39,10 @@ def projections(routed: Routed) -> list[Projection]:
     return [first, *second, Projection(layer.down, layer.down_bias, routed.down_a, routed.down_b)]
 
 
-def with_plain_factors(routed: Routed) -> Routed:
-    """They are small, and PEFT stores them in an order that no GEMM reads."""
-    return routed._replace(**{name: factor.contiguous() for name, factor in routed.factors().items()})
+def for_fallback(routed: Routed) -> Routed:
+    """Factors are small, and PEFT stores them in an order that no GEMM reads."""
+    factors = {name: factor.contiguous() for name, factor in routed.factors().items()}
+    return routed._replace(layer=float8.for_fallback(routed.layer), **factors)
 
 
 def _moved(rows: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
@@ -140,7 +141,7 @@ def run(
     If it `is_plain`, it is all in ops that autograd, every transform and every tensor subclass know.
     Otherwise its tensors must have been cast, and autocast be off.
     """
-    routed, layer = with_plain_factors(routed), routed.layer
+    routed, layer = for_fallback(routed), routed.layer
     order = Order(routed, Loop if is_plain else kind_of_groups(routed, activation, saves))
     *ups, down = projections(routed)
     rows = order.of_tokens(layer.x)

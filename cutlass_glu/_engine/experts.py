@@ -10,7 +10,7 @@ from torch import Tensor
 from .._codegen.activations import Activation
 from .._gates.definition import DEFINED, find_activation, require_current
 from .._spec.layouts import as_rows
-from .._spec.routed import FACTORS, Routed, as_routed, check_routed
+from .._spec.routed import FACTORS, Routed, check_routed, with_options
 from .._torch import without_autocast
 from . import expert_backward, expert_fallback, routing
 from .backend import overrides
@@ -25,7 +25,8 @@ _MAX_FLOAT16_TOKENS = 2**19
 
 def forward(routed: Routed, backend: str, saves: bool = False) -> tuple[Tensor, Any]:
     """The output, and if it `saves`, the branches. The backward of either backend reads those of both."""
-    (x, w, v, b, c, down, down_bias, activation, layout, *_), ids, weights, offsets, *_ = routed
+    layer, ids, weights, offsets, *_ = routed
+    x, w, v, b, c, down, down_bias, activation, layout, *_, w_scale, v_scale, down_scale = layer
     index = GATE_INDICES.get(activation) if x.is_cuda and backend != "fallback" else None
     if index is not None and layout in LAYOUT_INDICES and not routed.factors():
         if activation in DEFINED:
@@ -34,6 +35,7 @@ def forward(routed: Routed, backend: str, saves: bool = False) -> tuple[Tensor, 
             out, branches = OPS["_run_experts"](
                 x, w, v, b, c, down, down_bias, ids, weights, offsets,
                 index, LAYOUT_INDICES[layout], overrides.kernel, saves, backend == "auto",
+                w_scale, v_scale, down_scale,
             )  # fmt: skip
         except RuntimeError:  # A sparse tensor, for one.
             check_routed(routed)
@@ -52,32 +54,32 @@ def explain(routed: Routed, backend: str, autocast: Any = None) -> routing.Expla
 
 
 def _refuse_declined(routed: Routed, results: Iterable[Sequence[int]], row_width: int) -> NoReturn:
-    """The library cannot pass on torch's out-of-memory error. This asks for a little more than it did."""
-    padding = 512
-    held = [routed.layer.x.new_empty(shape) for shape in results]
-    held[0].new_empty(routed.rows() + padding, row_width + padding)
-    raise routing.refusal("the library declined a call that was routed to it")
+    routing.refuse_declined(routed.layer.x, results, routed.rows(), row_width)
 
 
-def _prepared(routed: Routed, activation: Activation, backend: str) -> tuple[Any, ...] | None:
-    """The tensors as the kernels can read them, or None for the fallback."""
+def _prepared(routed: Routed, activation: Activation, backend: str) -> Routed | None:
+    """The call as the kernels can read it, or None for the fallback."""
     if routed.factors():
         if backend == "dual_gemm":
             raise routing.refusal(_LOW_RANK)
         return None
     layer = routing.prepare(routed.layer, activation, backend, expert_rows=routed.rows())
-    if layer is None or routing.is_empty(layer, routed.rows()):
+    if layer is None:
         return None
-    ready = Routed(layer, **{name: tensor.contiguous() for name, tensor in routed.routing().items()})
-    return ready.tensors()[: -len(FACTORS)]
+    return Routed(layer, **{name: tensor.contiguous() for name, tensor in routed.routing().items()})
+
+
+def _operands(routed: Routed) -> tuple[Any, ...]:
+    return routed.tensors()[: -len(FACTORS)]
 
 
 def _declined(routed: Routed, backend: str, saves: bool) -> tuple[Tensor, Any]:
     check_routed(routed)
     activation = find_activation(routed.layer.activation)
-    if tensors := _prepared(routed, activation, backend):
+    if ready := _prepared(routed, activation, backend):
         options = gate_index(activation), LAYOUT_INDICES[routed.layer.layout], overrides.kernel, saves, False
-        out, branches = launch("_run_experts", backend, *tensors, *options) or (None, None)
+        scales = ready.layer.w_scale, ready.layer.v_scale, ready.layer.down_scale
+        out, branches = launch("_run_experts", backend, *_operands(ready), *options, *scales) or (None, None)
         if out is not None:
             return out, branches
         if backend == "dual_gemm":
@@ -94,7 +96,7 @@ def gradients(
     activation = find_activation(routed.layer.activation, is_new_use=False)
     if backend == "auto" and dout.dtype is torch.float16 and dout.shape[:-1].numel() > _MAX_FLOAT16_TOKENS:
         backend = "fallback"
-    may_launch = dout.is_cuda and backend != "fallback" and not routed.factors()
+    may_launch = dout.is_cuda and backend != "fallback" and not routed.factors() and not routed.scales()
     index = gate_index(activation) if may_launch else None
 
     def by_kernels(tensors: Sequence[Any], rows: Tensor) -> list[Tensor]:
@@ -104,13 +106,14 @@ def gradients(
         return [gradient for gradient in found if gradient is not None]
 
     if index is not None:
-        if found := by_kernels(routed.tensors()[: -len(FACTORS)], rows := as_rows(dout)):
+        if found := by_kernels(_operands(routed), rows := as_rows(dout)):
             return found
-        if tensors := _prepared(routed, activation, backend):
-            if found := by_kernels(tensors, rows if routing.can_be_gathered(rows) else aligned_copy(rows)):
+        if ready := _prepared(routed, activation, backend):
+            rows = rows if routing.can_be_gathered(rows) else aligned_copy(rows)
+            if found := by_kernels(_operands(ready), rows):
                 return found
             if backend == "dual_gemm":
                 shapes = (tensor.shape for tensor in compress(routed.tensors(), needs))
                 _refuse_declined(routed, shapes, 5 * routed.layer.n() + routed.layer.x.shape[-1])
     with without_autocast():  # The backward has the forward's dtype, wherever it is called.
-        return expert_backward.gradients(routed, activation, dout, branches, as_routed(*needs))
+        return expert_backward.gradients(routed, activation, dout, branches, with_options(needs, "", None))

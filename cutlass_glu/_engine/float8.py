@@ -1,14 +1,17 @@
 """Products with a float8 weight, in torch's ops. It is widened a few rows at a time, and never kept so."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._spec.float8 import BLOCK, Float8Weight
+from .._spec.formula import widened
+from .._spec.layer import Layer
 from .._spec.layouts import as_rows
+from .._spec.scales import BLOCK, full_scale
 from .._torch import without_autocast
 
 _PART_ELEMENTS = 2**24
@@ -62,10 +65,15 @@ def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_forward(data, scale)
 
 
+def _for_gradients(dtype: torch.dtype) -> torch.dtype:
+    """Times its factor, a gradient would be too small for float16."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
 def backward(multiply: Callable[..., Tensor], ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    # Times its factor, a gradient would be too small for float16.
-    dtype = torch.float32 if ctx.dtype == torch.float16 else ctx.dtype
-    d_rows = multiply(dout, *(ctx.inferred or ctx.saved_tensors), dtype, not ctx.is_reversed)
+    d_rows = multiply(
+        dout, *(ctx.inferred or ctx.saved_tensors), _for_gradients(ctx.dtype), not ctx.is_reversed
+    )
     return d_rows, None, None, None, None
 
 
@@ -82,12 +90,49 @@ class _Product(torch.autograd.Function):
         return _Product.apply(tangents[0], *(ctx.inferred or ctx.saved_tensors), ctx.dtype, ctx.is_reversed)
 
 
-def linear(
-    x: Tensor, weight: Tensor | Float8Weight, bias: Tensor | None = None, multiply: Any = None
-) -> Tensor:
-    """As `F.linear`. A float8 weight must have been `prepared`. `multiply` may stand in for `product`."""
-    if not isinstance(weight, Float8Weight):
+@dataclass(frozen=True)
+class Scaled:
+    """Stands in for a weight's tensor in the fallback. Its scale is for rows or blocks, and has its own E."""
+
+    data: Tensor
+    scale: Tensor
+    is_transposed: bool = False
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.data.mT.shape if self.is_transposed else self.data.shape
+
+    @property
+    def mT(self) -> "Scaled":  # noqa: N802 (as a tensor's)
+        return replace(self, is_transposed=not self.is_transposed)
+
+    def __getitem__(self, expert: int) -> "Scaled":
+        """Zeros if there are no experts."""
+        data, scale = (
+            one[expert] if len(one) else one.new_zeros(one.shape[1:]) for one in (self.data, self.scale)
+        )
+        return replace(self, data=data, scale=scale)
+
+
+def for_fallback(layer: Layer) -> Layer:
+    """A checked layer, with each float8 weight as a Scaled."""
+    weights = {}
+    for name, scale in layer.scales().items():
+        if (data := getattr(layer, name)) is not None:  # A backward may not have kept it.
+            form = str(layer.scale_form(name))
+            weights[name] = Scaled(
+                data.detach(), full_scale(data, widened(scale.detach()), form, layer.layout)
+            )
+    return layer._replace(**weights) if weights else layer
+
+
+def linear(x: Tensor, weight: Tensor | Scaled, bias: Tensor | None = None, multiply: Any = None) -> Tensor:
+    """As `F.linear`. `multiply` may stand in for `product`."""
+    if not isinstance(weight, Scaled):
         return F.linear(x, weight, bias)
-    sums: Tensor = (multiply or _Product.apply)(as_rows(x), weight.data, weight.scale, x.dtype, False)
+    dtype = _for_gradients(x.dtype) if weight.is_transposed else x.dtype
+    sums: Tensor = (multiply or _Product.apply)(
+        as_rows(x), weight.data, weight.scale, dtype, weight.is_transposed
+    )
     out = (sums if bias is None else sums + bias).to(x.dtype)
     return out.view(*x.shape[:-1], weight.shape[0])

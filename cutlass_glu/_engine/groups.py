@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._spec.float8 import Float8Weight
 from .._spec.layer import Layer
 from .._torch import is_transforming
-from .float8 import linear
+from .float8 import Scaled, linear
 from .library import describe_gpu, native
 from .padding import ALIGNMENT
 
@@ -46,11 +45,9 @@ class Loop:
         return zip(self._counts, rows.split([*self._counts.values(), self._spare]), strict=False)
 
     @staticmethod
-    def _by_expert(tensor: Tensor | Float8Weight) -> Any:
-        if isinstance(tensor, Float8Weight):
-            if tensor.shape[0] == 0:
-                return [Float8Weight(*(one.new_zeros(one.shape[1:]) for one in (tensor.data, tensor.scale)))]
-            return [*map(Float8Weight, tensor.data, tensor.scale)]
+    def _by_expert(tensor: Tensor | Scaled) -> Any:
+        if isinstance(tensor, Scaled):
+            return tensor
         if tensor.shape[0] == 0:
             return [tensor.sum(0)]
         # The backward of each index would make a gradient of the whole tensor's size.
@@ -199,7 +196,7 @@ def _gains_from_copies(layer: Layer, rows: int) -> bool:
 
 def choose(layer: Layer, rows: int, trains: bool, may_group: bool) -> type[Groups]:
     x, experts = layer.x, layer.w.shape[0]
-    if not x.is_cuda or experts == 0:
+    if not x.is_cuda or experts == 0 or layer.scales():
         return Loop
     may_group = may_group and not torch.version.hip and fits_grouped(layer, rows)
     if may_group and _has_grouped_kernel(x):

@@ -17,7 +17,7 @@ from .._gates.limits import limits_of
 from .._spec.layer import LAYOUTS
 
 _NAME = "cutlass_glu._native"
-_INTERFACE = 5  # As in native.cpp.
+_INTERFACE = 6  # As in native.cpp.
 
 
 def _load() -> tuple[Any, str | None]:

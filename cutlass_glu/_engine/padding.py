@@ -48,7 +48,7 @@ def padded(matrix: Tensor, zeroed: bool) -> Tensor:
 def aligned_copy(tensor: Tensor) -> Tensor:
     """For the kernels, which never read the padding."""
     *leading, k = tensor.shape
-    return tensor.new_empty(*leading, k + -k % ALIGNMENT)[..., :k].copy_(tensor)
+    return tensor.new_empty(*leading, k + -k % max(ALIGNMENT, 16 // tensor.itemsize))[..., :k].copy_(tensor)
 
 
 def as_one_product(pairs: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

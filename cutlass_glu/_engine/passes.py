@@ -18,7 +18,7 @@ from .._spec import formula
 from .._spec.layer import Layer, check
 from .._spec.layouts import halves, merge, side_by_side
 from .._torch import allows_fp16_accumulation, without_views
-from . import fallback, padding, routing
+from . import fallback, float8, padding, routing
 from .backend import overrides
 from .gemms import Gemms
 from .jit.loading import load_missing_kernel, warn_once
@@ -75,7 +75,9 @@ def _loadable(tensor: Any) -> Any:
 def run_pass(
     layer: Layer, activation: Activation, backend: str, purpose: Pass, writes: Writes, dy: Any = None
 ) -> bool:
-    """Runs a dual GEMM that fills `writes`, unless the call is one for the fallback."""
+    """Runs a dual GEMM of the backward that fills `writes`, unless the call is one for the fallback."""
+    if layer.x.dtype is torch.float32:  # TF32 has kernels only for the forward.
+        return False
     if _try_gemm(layer, activation, purpose, (dy, None), writes, backend, backend == "auto"):
         return True
     prepared = routing.prepare(layer, activation, backend, purpose)
@@ -131,10 +133,31 @@ def new_branches(layer: Layer) -> tuple[Tensor, Tensor]:
     return padding.new_aligned(layer.x, m, n), padding.new_aligned(layer.x, m, n)
 
 
+def _declined_in_float8(layer: Layer, prepared: Layer | None, activation: Activation, backend: str) -> Any:
+    """The library runs both GEMMs, or neither."""
+    if prepared is not None:
+        x, w, v, b, c, down, down_bias, _, layout, _, _, *others = prepared
+        options = gate_index(activation), LAYOUT_INDICES[layout], overrides.kernel, False
+        out = launch("_dual_gemm", backend, x, w, v, b, c, *options, down, down_bias, *others)
+        if out is not None:
+            return out
+        if backend == "dual_gemm":
+            routing.refuse_declined(
+                x, [layer.output_shape()], x.shape[:-1].numel(), x.shape[-1] + 2 * layer.n()
+            )
+    layer = float8.for_fallback(layer)
+    gate, value = formula.branches(layer, float8.linear)
+    y = layer.x.new_empty(*layer.x.shape[:-1], layer.n())
+    apply_gate(activation, gate, value, y.view(gate.shape))
+    return y if layer.down is None else float8.linear(y, layer.down, layer.down_bias)
+
+
 def _declined_forward(layer: Layer, backend: str, saves: bool) -> Any:
     check(layer)
     activation, purpose = find_activation(layer.activation), Pass.SAVE if saves else Pass.FORWARD
     prepared = routing.prepare(layer, activation, backend, purpose)
+    if layer.scales():
+        return _declined_in_float8(layer, prepared, activation, backend)
     x, down, n, leading = layer.x, layer.down, layer.n(), layer.x.shape[:-1]
     m = math.prod(leading)
     if down is not None and n % ALIGNMENT and m >= MIN_ROWS_TO_PAD:
@@ -156,9 +179,13 @@ def _declined_forward(layer: Layer, backend: str, saves: bool) -> Any:
 
 def forward(arguments: Sequence[Any], backend: str, saves: bool = False) -> Any:
     """The output, or with `saves` that, the gate and the value. It takes a Layer's items, yet unchecked."""
-    x, w, v, b, c, down, down_bias, activation, layout, _, _, low_x, low_w, low_v = arguments
+    x, w, v, b, c, down, down_bias, activation, layout, _, _, *others = arguments
     index = GATE_INDICES.get(activation) if x.is_cuda and backend != "fallback" else None
-    if index is not None and layout in LAYOUT_INDICES:
+    if (
+        index is not None
+        and layout in LAYOUT_INDICES
+        and (x.dtype is not torch.float32 or routing.allows_tf32())
+    ):
         if activation in DEFINED:
             require_current(activation)
         if x.dtype is torch.float16:
@@ -166,7 +193,7 @@ def forward(arguments: Sequence[Any], backend: str, saves: bool = False) -> Any:
         try:
             found = OPS["_saving_dual_gemm" if saves else "_dual_gemm"](
                 x, w, v, b, c, index, LAYOUT_INDICES[layout], overrides.kernel, backend == "auto",
-                down, down_bias, low_x, low_w, low_v,
+                down, down_bias, *others,
             )  # fmt: skip
         except RuntimeError:  # A sparse tensor, for one.
             check(Layer._make(arguments))
@@ -189,12 +216,15 @@ class Call(NamedTuple):
     rows: int  # Of w.
     x_shape: Any = None
     float32: int = 0  # The bits of those that were float32 before autocast.
+    is_scaled: bool = False  # The three scales are then saved in place of the branches.
 
     def unpacked(self, saved: list[Any]) -> tuple[Layer, list[Tensor]]:
         """What was kept, and the branches. It empties `saved`."""
         x, w, v, b, c, down, low_x, low_w, low_v, *branches = saved
         saved.clear()
         options = self.activation, self.layout, None, self.backend
+        if self.is_scaled:
+            return Layer(x, w, v, b, c, down, None, *options, low_x, low_w, low_v, *branches), []
         # The compiler of torch 2.10 makes a tuple of the branches, which could not be cleared.
         return Layer(x, w, v, b, c, down, None, *options, low_x, low_w, low_v), [*branches]
 
@@ -205,9 +235,9 @@ def backward(dout: Tensor, saved: list[Any], call: Call) -> Any:
     `saved` is as the node saves it, and is emptied once that is spent.
     """
     x, w, v, _, _, down, low_x, low_w, low_v, *branches = saved
-    _, bits, activation, layout, backend, split, _, _, float32 = call
+    _, bits, activation, layout, backend, split, _, _, float32, is_scaled = call
     index = GATE_INDICES.get(activation) if branches and dout.is_cuda and backend != "fallback" else None
-    if index is None:
+    if index is None or is_scaled:
         return None
     has_run, dx, dw, rows, dv, db, dc, d_down, d_low_x, d_low_w, d_low_v = OPS["_backward"](
         dout, *branches, x, w, v, down, low_x, low_w, low_v,

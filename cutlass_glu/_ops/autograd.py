@@ -18,7 +18,7 @@ from .. import _torch
 from .._engine import passes
 from .._engine.backend import current_backend, overrides
 from .._engine.padding import waits_for_the_host
-from .._spec.float8 import float8_weights
+from .._spec.float8 import has_records, with_scales_apart
 from .._spec.layer import TENSORS, Layer, autocast_target, check, check_types
 from .._spec.layouts import as_rows, split_of
 from . import autocast, containers, differentiable, plain, schemas, steps
@@ -67,8 +67,8 @@ def _under_autocast(layer: Layer, target: torch.dtype, trains: bool) -> Tensor:
 
 
 def _through_an_op(layer: Layer) -> Tensor:
-    if float8_weights(layer):
-        return plain.run(layer, plain.why_always(layer))
+    if has_records(layer):
+        return run(with_scales_apart(layer))
     if not isinstance(layer.x, Proxy):  # torch.fx knows nothing of its tensors, and only records the op.
         check_types(layer)
         if containers.holds_any(layer):
@@ -77,7 +77,7 @@ def _through_an_op(layer: Layer) -> Tensor:
             return plain.run(layer, reason)
     # torch.jit.trace checks its trace by making another, with gradients off.
     recomputes = bool(layer.recompute) and (torch.is_grad_enabled() or torch.jit.is_tracing())  # type: ignore[attr-defined]
-    if layer.down is None and layer.low_x is None and not recomputes:
+    if layer.down is None and layer.low_x is None and not recomputes and not layer.scales():
         return schemas.forward(layer.x, layer.w, layer.v, layer.b, layer.c, layer.activation, layer.layout)
     # This op takes the thread's backend along, since its backward may run on another thread.
     return schemas.layer(*layer._replace(recompute=recomputes, backend=overrides.backend))
@@ -104,8 +104,10 @@ class Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, is_watched: bool, cast: Any, *inputs: Any) -> tuple[Tensor, ...]:
         arguments, ctx.weights, float32 = cast or (inputs, None, 0)  # A second backward needs those weights.
-        x, w, _, _, _, _, _, activation, layout, recomputes, backend, low_x, low_w, _ = inputs
-        needs, bits, saves, pick = _roles(ctx.needs_input_grad, recomputes)
+        x, w, _, _, _, _, _, activation, layout, recomputes, backend, low_x, low_w, _, *scales = inputs
+        # The backward of float8 weights starts again from x, which it does not round.
+        is_scaled = scales[0] is not None or scales[2] is not None
+        needs, bits, saves, pick = _roles(ctx.needs_input_grad, recomputes or is_scaled)
         if is_watched:
             with _torch.without_views():
                 outputs = (schemas.saving_forward if saves else schemas.layer)(*arguments)
@@ -115,10 +117,13 @@ class Node(torch.autograd.Function):
         if saves:
             ctx.save_for_backward(*kept, *outputs[1:])
         else:  # Autograd refuses to keep a tensor that was made in inference mode.
+            kept = (*kept, *scales) if is_scaled else kept
             ctx.save_for_backward(*(t.clone() if t is not None and t.is_inference() else t for t in kept))
         ctx.set_materialize_grads(False)
         split = 0 if low_x is None else split_of(low_x, low_w)
-        ctx.call = passes.Call(needs, bits, activation, layout, backend, split, w.shape[0], x.shape, float32)
+        ctx.call = passes.Call(
+            needs, bits, activation, layout, backend, split, w.shape[0], x.shape, float32, is_scaled
+        )
         return tuple(outputs) if saves else (outputs,)
 
     @staticmethod
@@ -187,7 +192,11 @@ def _in_steps(
     dout = dout if dout is None else as_rows(dout)
     # Forward mode or vmap may follow the backward's own ops.
     is_followed = is_watched and not is_compiling()
-    if not is_first_order or (is_followed and (_torch.is_batched(dout) or why_plain([dout]))):
+    if (
+        call.is_scaled
+        or not is_first_order
+        or (is_followed and (_torch.is_batched(dout) or why_plain([dout])))
+    ):
         kept, branches = call.unpacked(saved)
         kept = differentiable.connected(kept, ctx.weights) if ctx.weights else kept
         gradients = differentiable.backward(kept, branches, call.needs, dout, d_branches, call.split)

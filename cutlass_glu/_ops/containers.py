@@ -19,6 +19,8 @@ def holds_any(layer: Layer) -> bool:
 
 def run(layer: Layer, run_dense: Callable[[Layer], Tensor]) -> Tensor:
     if not is_jagged(x := layer.x):
+        if layer.scales():
+            raise TypeError("float8 weights cannot be mixed with DTensors; expected this rank's own tensors")
         from .sharding import run_on_shards
 
         return run_on_shards(layer, run_dense)

@@ -1,4 +1,4 @@
-"""Gradients that autograd itself must follow: forward mode, torch.func, subclasses and a second backward."""
+"""Gradients in torch's ops: for forward mode, torch.func, subclasses, a second backward and float8."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _torch
+from .._engine.float8 import Scaled, for_fallback
 from .._gates.definition import find_activation
 from .._spec import formula
 from .._spec.layer import ORDINARY_TYPES, Layer, redefines_ops
 from .._spec.layouts import columns_met, merge
+from .float8 import linear
 
 _forward_mode_used = False
 
@@ -60,6 +62,10 @@ def connected(casts: Layer, weights: dict[int, Tensor]) -> Layer:
     )
 
 
+def _times(rows: Any, weight: Any) -> Any:
+    return linear(rows, weight.mT) if isinstance(weight, Scaled) else rows @ weight
+
+
 def backward(
     kept: Layer,
     branches: Sequence[Tensor],
@@ -69,9 +75,11 @@ def backward(
     split: int,
 ) -> Layer:
     """The gradients, but for `down_bias`. `d_branches` come from a backward of this backward."""
-    gate, value = branches or formula.branches(kept)
+    needs = needs._replace(**dict.fromkeys(kept.scales(), False))  # A graph may have lost their `detach`.
+    kept = for_fallback(kept)
+    gate, value = branches or formula.branches(kept, linear)
     has_dy = dout is not None and any(needs._replace(down=False, down_bias=False))
-    dy: Any = (dout if kept.down is None else dout @ kept.down) if has_dy else torch.zeros_like(gate)
+    dy: Any = (dout if kept.down is None else _times(dout, kept.down)) if has_dy else torch.zeros_like(gate)
     activation = find_activation(kept.activation, is_new_use=False)
     d_gate, d_value, y = (one.to(gate.dtype) for one in formula.differentiate(activation, gate, value, dy))
     d_gate, d_value = (
@@ -81,8 +89,10 @@ def backward(
 
     def through(x: Any, w: Any, v: Any, wanted: Sequence[bool], split: int) -> tuple[Any, Any, Any]:
         for_w, for_v = columns_met(x, split) if wanted[1] or wanted[2] else (x, x)
-        dx: Any = of_w @ w if wanted[0] else None
-        if wanted[0] and not kept.layout:
+        dx: Any = _times(of_w, w) if wanted[0] else None
+        if wanted[0] and isinstance(v, Scaled):
+            dx = dx + _times(d_value, v)
+        elif wanted[0] and not kept.layout:
             dx = torch.cat([dx, d_value @ v], dim=1) if split else torch.addmm(dx, d_value, v)
         return dx, of_w.T @ for_w if wanted[1] else None, d_value.T @ for_v if wanted[2] else None
 

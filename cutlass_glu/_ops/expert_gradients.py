@@ -13,7 +13,7 @@ from .._engine.backend import current_backend
 from .._engine.expert_backward import needs_products
 from .._engine.padding import ALIGNMENT
 from .._gates.definition import find_activation
-from .._spec.routed import Routed, as_routed
+from .._spec.routed import Routed, as_routed, with_options
 from . import schemas
 from .autograd import is_traced
 from .differentiable import why_plain
@@ -40,7 +40,7 @@ def _in_plain_ops(
         aliases: list[Any] = [
             t if t is None else alias(t, need) for t, need in zip(tensors, needs, strict=True)
         ]
-        out = expert_fallback.run(as_routed(*aliases, name, layout), activation, is_plain=True)[0]
+        out = expert_fallback.run(with_options(aliases, name, layout), activation, is_plain=True)[0]
         wanted = [tensor for tensor, is_needed in zip(aliases, needs, strict=True) if is_needed]
         return torch.autograd.grad(out, wanted, dout, create_graph=makes_graph, materialize_grads=True)
 
@@ -52,7 +52,8 @@ def _keeps_branches(routed: Routed, needs: Sequence[bool]) -> bool:
     """
     down = routed.layer.down
     has_whole_units = isinstance(down, Tensor) and down.dim() == 3 and bool(down.shape[2] % ALIGNMENT == 0)
-    return has_whole_units and not routed.layer.recompute and needs_products(as_routed(*needs))
+    may_keep = has_whole_units and not routed.layer.recompute and not routed.scales()
+    return may_keep and needs_products(as_routed(*needs))
 
 
 class Node(torch.autograd.Function):
@@ -61,9 +62,11 @@ class Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *given: Any) -> Any:
         *arguments, is_watched = given
-        *tensors, ctx.activation, ctx.layout, _, backend = arguments
         routed = as_routed(*arguments)
+        tensors, layer, backend = routed.tensors(), routed.layer, routed.layer.backend
+        ctx.activation, ctx.layout = layer.activation, layer.layout
         keeps = _keeps_branches(routed, ctx.needs_input_grad[: len(tensors)])
+        tensors += routed.scales()
         if is_watched:
             # The backward may run on another thread. A graph finds the setting when it runs.
             backend = backend or (None if is_traced(tensors) else current_backend())
@@ -82,15 +85,21 @@ class Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
         (dout,), (*tensors, branches) = given, ctx.saved_tensors
-        names, needs = (ctx.activation, ctx.layout), [*ctx.needs_input_grad[: len(tensors)]]
+        names = ctx.activation, ctx.layout
+        # A graph may have lost the `detach` of a float8 weight.
+        needs = [
+            flag and one.dtype != torch.float8_e4m3fn
+            for one, flag in zip(tensors, ctx.needs_input_grad, strict=False)
+        ]
         if _needs_plain_ops(dout):
             found: Sequence[Tensor] = _in_plain_ops(dout, tensors, *names, needs)
         elif ctx.backend is None or is_compiling() or is_traced((dout, *tensors)):
             found = schemas.expert_gradients(dout, tensors, *names, needs, branches, ctx.backend)
         else:
-            found = experts.gradients(as_routed(*tensors, *names), dout, branches, needs, ctx.backend)
+            found = experts.gradients(with_options(tensors, *names), dout, branches, needs, ctx.backend)
         each = iter(found)
-        return tuple(next(each) if is_needed else None for is_needed in ctx.needs_input_grad)
+        others = len(ctx.needs_input_grad) - len(needs)
+        return *(next(each) if is_needed else None for is_needed in needs), *[None] * others
 
 
 apply: Callable[..., Tensor] = super(torch.autograd.Function, Node).apply  # As for the dense layer's.

@@ -12,7 +12,7 @@ from .._engine import experts
 from .._engine.backend import current_backend
 from .._gates.definition import find_activation
 from .._spec.layer import AUTOCAST_DEVICES
-from .._spec.routed import as_routed, check_routed
+from .._spec.routed import as_routed, check_routed, with_options
 from . import differentiable, expert_gradients, plain, schemas
 from .experts import cast
 from .registration import refuse_gradients
@@ -64,7 +64,7 @@ def _gradients(dout: Tensor, tensors: Sequence[Any], *options: Any) -> list[Tens
 
     name, layout, needs, branches, backend = options
     models = [torch.empty_like(t, device="meta") for t, need in zip(tensors, needs, strict=True) if need]
-    routed = as_routed(*tensors, name, layout)
+    routed = with_options(tensors, name, layout)
     found = experts.gradients(routed, dout, branches, needs, backend or current_backend())
     return [*map(laid_out, found, models)]
 

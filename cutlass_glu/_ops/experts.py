@@ -11,7 +11,7 @@ from torch.fx import Proxy
 from .. import _torch
 from .._engine import experts
 from .._engine.backend import current_backend, overrides
-from .._spec.float8 import float8_weights
+from .._spec.float8 import has_records, with_scales_apart
 from .._spec.layer import Layer, autocast_dtype, autocast_target, is_dtensor
 from .._spec.routed import Routed, check_routed, check_routed_types
 from . import autocast, expert_gradients, plain, schemas
@@ -34,7 +34,7 @@ def run(routed: Routed) -> Tensor:
         routed = cast(routed, target, is_followed=trains)
     if trains:
         options = layer.activation, layer.layout, layer.recompute, current_backend()
-        return expert_gradients.apply(*routed.tensors(), *options, False)
+        return expert_gradients.apply(*routed.tensors(), *options, *routed.scales(), False)
     return experts.forward(routed, current_backend())[0]
 
 
@@ -50,15 +50,15 @@ def cast(routed: Routed, target: torch.dtype, is_followed: bool) -> Routed:
 
 def _through_an_op(routed: Routed) -> Tensor:
     layer = routed.layer
-    if float8_weights(layer):
-        return plain.run_experts(routed, plain.why_always(layer))
+    if has_records(layer):
+        return run(routed._replace(layer=with_scales_apart(layer)))
     if not isinstance(layer.x, Proxy):  # torch.fx knows nothing of its tensors, and only records the op.
         check_routed_types(routed)
         _refuse_containers(routed)
         if reason := plain.why_always(layer):
             return plain.run_experts(routed, reason)
     options = layer.activation, layer.layout, bool(layer.recompute), layer.backend or overrides.backend
-    return schemas.experts(*routed.tensors(), *options)
+    return schemas.experts(*routed.tensors(), *options, *routed.scales())
 
 
 def _refuse_containers(routed: Routed) -> None:

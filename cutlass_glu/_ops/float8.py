@@ -7,15 +7,15 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._engine import float8
-from .._spec.float8 import Float8Weight
-from .._torch import forward_mode_level
+from .._engine.float8 import Scaled
+from .._torch import FakeTensor, FunctionalTensor, forward_mode_level
 from . import schemas
 from .schemas import library
 
 
-def linear(x: Tensor, weight: Tensor | Float8Weight, bias: Tensor | None = None) -> Tensor:
-    # The op would drop a tangent.
-    is_hidden = isinstance(weight, Float8Weight) and is_compiling() and forward_mode_level() < 0
+def linear(x: Tensor, weight: Tensor | Scaled, bias: Tensor | None = None) -> Tensor:
+    is_traced = is_compiling() or isinstance(x, (FakeTensor, FunctionalTensor))
+    is_hidden = is_traced and forward_mode_level() < 0  # The op would drop a tangent.
     return float8.linear(x, weight, bias, schemas.float8_product if is_hidden else None)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._engine.expert_backward import needs_products, reaches_branches
 from .._engine.expert_fallback import projections
 from .._spec.layer import Layer
-from .._spec.routed import Routed, as_routed
+from .._spec.routed import Routed, as_routed, with_options
 from .._torch import running_node
 from . import schemas
 from .imports import after_import
@@ -78,7 +78,7 @@ def _experts(*arguments: Any, **_: Any) -> int:
 
 def _expert_gradients(dout: Any, tensors: Sequence[Any], *options: Any, **_: Any) -> int:
     activation, layout, flags, kept, _backend = options
-    routed, needs = (as_routed(*each, activation, layout) for each in (tensors, flags))
+    routed, needs = (with_options(each, activation, layout) for each in (tensors, flags))
     *ups, down = all_three = _of_projections(routed)
     products = [*chain(*ups)] * (needs.layer.x + (needs_products(needs) and kept is None))
     products += down * (reaches_branches(needs) or needs.expert_weights)

@@ -9,13 +9,14 @@ from torch.utils.checkpoint import checkpoint
 
 from .._engine import expert_fallback
 from .._engine.backend import current_backend
+from .._engine.float8 import for_fallback
 from .._engine.routing import refusal, route
 from .._gates.definition import find_activation
 from .._spec import formula
-from .._spec.float8 import float8_weights, prepared
 from .._spec.layer import TENSORS, Layer, autocast_target, check, check_layout, redefines_ops
-from .._spec.routed import Routed, check_routed, check_routing, check_routing_types
-from .._torch import never_compiled
+from .._spec.routed import Routed, check_routed, check_routing
+from .._torch import is_transforming, never_compiled
+from .autocast import cast_all
 from .differentiable import why_transformed
 from .float8 import linear
 
@@ -24,8 +25,8 @@ BUDGET = "a memory budget needs GEMMs that the compiler can weigh"
 
 
 def why_for_weights(layer: Layer) -> str | None:
-    for name in float8_weights(layer):
-        return f"{name} is a Float8Weight, which needs products with scales"
+    if layer.scales() and is_transforming():  # Inside an op, it cannot follow their autograd function.
+        return "torch.func needs the products of float8 weights"
     for name in TENSORS:
         if name not in ("x", "low_x") and redefines_ops(weight := getattr(layer, name)):
             return f"{name} is a {type(weight).__name__}, a tensor subclass that needs calls of F.linear"
@@ -43,17 +44,21 @@ def why_always(layer: Layer) -> str | None:
     return _ONNX if is_for_onnx() else why_for_weights(layer)
 
 
+def _cast(layer: Layer) -> Layer:
+    """`F.linear` follows autocast by itself, and a float8 product does not."""
+    target = autocast_target(layer.x) if layer.scales() else None
+    return Layer._make(cast_all(layer, target, is_watched=True)[0]) if target else layer
+
+
 def run(layer: Layer, reason: str | None) -> Tensor:
-    if float8_weights(layer):
-        layer = prepared(layer)
-    elif why_for_weights(layer):  # A subclass's own shape and dtype may be those of its packed bytes.
+    if why_for_weights(layer):  # A subclass's own shape and dtype may be those of its packed bytes.
         check_layout(layer)
     else:
         check(layer, autocast_target(layer.x))
     activation = find_activation(layer.activation)
-    plainly = partial(formula.run, layer, activation, linear=linear)
+    plainly = partial(formula.run, for_fallback(_cast(layer)), activation, linear=linear)
     if reason == _ONNX:
-        if float8_weights(layer):
+        if layer.scales():
             raise NotImplementedError("float8 weights cannot be exported to ONNX")
         return plainly(formula.eager_gate)
     if (layer.backend or current_backend()) == "dual_gemm":
@@ -69,11 +74,7 @@ def run_experts(routed: Routed, reason: str | None) -> Tensor:
     layer, target = routed.layer, autocast_target(routed.layer.x)
     if reason == _ONNX:  # A trace of the loop would hold one routing for ever.
         raise NotImplementedError("cutlass_glu's experts cannot be exported to ONNX")
-    if float8_weights(layer):
-        check_routing_types(routed)
-        routed = routed._replace(layer=(layer := prepared(layer, has_experts=True)))
-        check_routing(routed)
-    elif why_for_weights(layer):
+    if why_for_weights(layer):
         check_layout(layer)
         check_routing(routed)
     else:
@@ -82,7 +83,7 @@ def run_experts(routed: Routed, reason: str | None) -> Tensor:
     if (layer.backend or current_backend()) == "dual_gemm":
         explanation = route(layer, activation, "dual_gemm", plain_because=reason, expert_rows=routed.rows())
         raise refusal(*explanation.reasons)
-    plainly = partial(expert_fallback.run, routed, activation, is_plain=True)
+    plainly = partial(expert_fallback.run, routed._replace(layer=_cast(layer)), activation, is_plain=True)
     if layer.recompute and torch.is_grad_enabled() and not why_transformed(routed.tensors()):
         out: Tensor = checkpoint(lambda _: plainly()[0], layer.x, use_reentrant=False)
         return out

@@ -113,7 +113,7 @@ def _gemm(step: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _all_steps(is_fake: bool, dout: Tensor, saved: list[Any], needs: list[bool], *others: Any) -> Any:
-    call = passes.Call(Layer._make(needs), *others)
+    call = passes.Call(Layer(*needs), *others)
     if call.backend is None and not is_fake:
         call = call._replace(backend=_noted_backend(dout if saved[-1] is None else saved[-1]))
     found = None if is_fake else passes.backward(dout, saved, call)

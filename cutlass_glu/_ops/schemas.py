@@ -1,9 +1,9 @@
 """The ops that compilers, tracers and dispatch modes see.
 
-`forward` is public. Exports also store `_layer`, `_experts` and `_float8_product`, and once decomposed
-`_saving_forward`.
+`forward` is public. Exports also store `_layer` and `_experts`, and once decomposed `_saving_forward`.
 The steps of the backward are separate, so that a graph can drop one, and free each matrix once it is spent.
-No schema may change: torch.compile's cache on disk holds calls of all of them, and outlasts an upgrade.
+A schema may only gain optional arguments at its end: torch.compile's cache on disk holds calls of all of
+them, and outlasts an upgrade.
 """
 
 from typing import Any
@@ -12,9 +12,11 @@ import torch
 
 library = torch.library.Library("cutlass_glu", "FRAGMENT")
 
+_SCALES = "Tensor? w_scale=None, Tensor? v_scale=None, Tensor? down_scale=None"
 _LAYER = (
     "Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor? down, Tensor? down_bias, str activation, "
-    "str? layout, bool recompute, str? backend, Tensor? low_x=None, Tensor? low_w=None, Tensor? low_v=None"
+    "str? layout, bool recompute, str? backend, Tensor? low_x=None, Tensor? low_w=None, Tensor? low_v=None, "
+    f"{_SCALES}"
 )
 RECOMPUTED_FROM = ("x", "w", "v", "b", "c", "low_x", "low_w", "low_v")
 
@@ -48,11 +50,12 @@ all_steps = _define(
 _EXPERTS = (
     "Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor down, Tensor? down_bias, "
     "Tensor? expert_ids, Tensor? expert_weights, Tensor? offsets, Tensor? up_a, Tensor? up_b, "
-    "Tensor? down_a, Tensor? down_b, str activation, str? layout, bool recompute, str? backend"
+    f"Tensor? down_a, Tensor? down_b, str activation, str? layout, bool recompute, str? backend, {_SCALES}"
 )
 experts = _define(f"_experts({_EXPERTS}) -> Tensor")
 saving_experts = _define(f"_saving_experts({_EXPERTS}) -> (Tensor, Tensor)")
-# It takes the tensors of `_experts` and any branches that were kept, and gives the needed gradients in order.
+# It takes the tensors of `_experts`, with any scales last, and any branches that were kept. It gives the
+# needed gradients in order.
 expert_gradients = _define(
     "_gradients_of_experts(Tensor dout, Tensor?[] tensors, str activation, str? layout, bool[] needs, "
     "Tensor? branches, str? backend) -> Tensor[]"

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._torch import FakeTensor, FunctionalTensor, JaggedTensor
 from .layouts import split_of
+from .scales import SCALES, check_dtypes, scale_form
 
 LAYOUTS = ("gate_first", "gate_last", "interleaved")  # In the order of cutlass_glu::Layout, after kSplit.
 _LISTED = ", ".join(LAYOUTS)
@@ -36,11 +37,23 @@ class Layer(NamedTuple):
     low_x: Any = None  # A second x, w and v, whose products join the branches. See `split_of`.
     low_w: Any = None
     low_v: Any = None
+    w_scale: Any = None  # A weight that has one is the data of a Float8Weight.
+    v_scale: Any = None
+    down_scale: Any = None
 
     # These are methods, since torch.compile 2.10 cannot trace a named tuple's property.
 
     def tensors(self) -> dict[str, Any]:
         return {name: tensor for name in TENSORS if (tensor := getattr(self, name)) is not None}
+
+    def scales(self) -> dict[str, Any]:
+        """By the names of their weights."""
+        return {name: scale for name, field in SCALES.items() if (scale := getattr(self, field)) is not None}
+
+    def scale_form(self, name: str) -> str | None:
+        if (scale := getattr(self, SCALES[name])) is None:
+            return None
+        return scale_form(name, getattr(self, name), scale, self.layout if name == "w" else None)
 
     def n(self) -> int:
         rows: int = self.w.shape[-2]
@@ -155,17 +168,43 @@ def _check_shapes(layer: Layer, has_experts: bool) -> None:
         raise _mismatch("down_bias", layer.down_bias, list(down.shape[:-1]), "down")
 
 
+def _check_float8_kinds(layer: Layer, autocast: torch.dtype | None) -> None:
+    x = layer.x
+    if autocast_dtype(x.dtype, autocast) not in (torch.float16, torch.bfloat16):
+        raise TypeError(f"x has dtype {x.dtype}; expected torch.float16 or torch.bfloat16 beside float8")
+    for name, scale in layer.scales().items():
+        check_type(f"{name}.data", data := getattr(layer, name))
+        check_place(f"{name}.data", data, x)
+        check_place(f"{name}.scale", scale, x)
+        check_dtypes(name, data, scale)
+
+
+def _check_scale_forms(layer: Layer) -> None:
+    kinds = {None: "a tensor", "block": "a Float8Weight with block scales"}
+    of_w, of_v, _ = (
+        kinds.get(layer.scale_form(name), "a Float8Weight without block scales") for name in SCALES
+    )
+    if layer.v is not None and of_w != of_v:
+        raise TypeError(f"v is {of_v}; expected {of_w}, as w is")
+
+
 def check(layer: Layer, autocast: torch.dtype | None = None, has_experts: bool = False) -> None:
     """All but the activation's name. With `autocast`, dtypes are judged as they will be after the cast."""
     if not (isinstance(x := layer.x, Tensor) and isinstance(layer.w, Tensor)):
         check_types(layer)
     usual = x.dtype if x.dtype in DTYPES else None, x.device, torch.strided, False
+    if scales := layer.scales():
+        _check_float8_kinds(layer, autocast)
     for name, item in layer.tensors().items():
+        if name in scales:
+            continue
         if not (isinstance(item, Tensor) and (item.dtype, item.device, item.layout, item.is_nested) == usual):
             check_types(layer)
             check_kind(name, item, x, autocast)
     check_layout(layer)
     _check_shapes(layer, has_experts)
+    if scales:
+        _check_scale_forms(layer)
     if layer.low_x is not None:
         found = [[*item.shape] for item in (layer.low_x, layer.low_w, layer.low_v) if item is not None]
         rank, split = found[0][-1], split_of(layer.low_x, layer.low_w)

@@ -1,6 +1,7 @@
 """The record of a call of experts: a layer whose weights have a leading E, and who goes to which expert."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -62,10 +63,27 @@ class Routed(NamedTuple):
         routing = self.expert_ids, self.expert_weights, self.offsets
         return x, w, v, b, c, down, down_bias, *routing, self.up_a, self.up_b, self.down_a, self.down_b
 
+    def scales(self) -> tuple[Any, ...]:
+        """The ops' last arguments, or none without a float8 weight."""
+        layer = self.layer
+        return (
+            ()
+            if layer.w_scale is None and layer.down_scale is None and layer.v_scale is None
+            else (layer.w_scale, layer.v_scale, layer.down_scale)
+        )
+
 
 def as_routed(*arguments: Any) -> Routed:
-    """From the arguments of the op `_experts`: `Routed.tensors`, and then the layer's options."""
-    return Routed(Layer(*arguments[:7], *arguments[14:]), *arguments[7:14])
+    """From the arguments of the op `_experts`: `Routed.tensors`, the layer's four options, and any scales."""
+    layer = Layer(
+        *arguments[:7], *arguments[14:18], *(None, None, None, *arguments[18:]) * (len(arguments) > 18)
+    )
+    return Routed(layer, *arguments[7:14])
+
+
+def with_options(tensors: Sequence[Any], activation: str, layout: str | None) -> Routed:
+    """From `Routed.tensors` and then `Routed.scales`, which is how a backward has them."""
+    return as_routed(*tensors[:14], activation, layout, None, None, *tensors[14:])
 
 
 def check_routing_types(routed: Routed) -> None:

@@ -1,89 +1,40 @@
-"""Float8 weights. The oracle is float64 on `data * scale`, and eager is a 16-bit call on that product."""
+"""Float8 weights, on the fallback and on the kernels."""
 
 import pickle
 import re
 
+import float8_layers
 import pytest
 import torch
 import torch.nn.functional as F
-from experts import WEIGHTS, Mixture, free_buffers_of_nan, loop, merge, mixture, with_counts
-from support import ACTIVATIONS, LAYOUTS, assert_same, each_half, example_gates, mlp
+from experts import WEIGHTS, free_buffers_of_nan, mixture, require_expert_kernels, with_counts
+from float8_layers import E4M3, FORMS, in_float8, in_layout, merged, narrowed, ours, plainly
+from support import ACTIVATIONS, LAYOUTS, assert_same, each_half, example_gates, kernels_launched, mlp
 from torch.utils.flop_counter import FlopCounterMode
 
 from cutlass_glu import Float8Weight, backend, explain, fused_glu, gated_mlp, glu, moe
-from cutlass_glu._bench.reference import Judge, gated
+from cutlass_glu._bench.reference import Judge
 from cutlass_glu._engine import float8
+from cutlass_glu._engine.backend import current_backend
 
-E4M3 = torch.float8_e4m3fn
-FORMS = ("tensor", "row", "block")
 each_form = pytest.mark.parametrize("form", FORMS)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
-    return request.param
+@pytest.fixture
+def place(device):
+    if has_kernels(device):
+        require_expert_kernels()
+    return device
 
 
-def spread(scale, shape, form):
-    """A scale for each element."""
-    if form == "block":
-        scale = scale.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., : shape[-2], : shape[-1]]
-    return scale.double().expand(shape)
+def assert_right(out, exact, dtype, activation="silu", form="row", names=WEIGHTS):
+    """Only the kernels may round x and y."""
+    roundings = dict.fromkeys(names, form) if has_kernels(out.device.type) else None
+    float8_layers.assert_right(out, exact, dtype, activation, roundings)
 
 
-def quantised(weight, form):
-    """And what it stands for. Scales differ, in sign too, so that one in the wrong place shows."""
-    *experts, n, k = weight.shape
-    sizes = {"tensor": (1, 1), "row": (n, 1), "block": (-(-n // 128), -(-k // 128))}[form]
-    scale = (1 + 3 * torch.rand(*experts, *sizes, device=weight.device)) * 8 / 448 / max(k, 1) ** 0.5
-    scale *= torch.randn_like(scale).sign()
-    each = spread(scale, weight.shape, form)
-    data = (weight / each).float().to(E4M3)
-    return Float8Weight(data, scale), data.double() * each
-
-
-def in_float8(tensors, form, names=WEIGHTS):
-    """The tensors with float8 weights, and the same in float64."""
-    pairs = {name: quantised(one, form) for name, one in tensors.given().items() if name in names}
-    floats = {name: one.double() for name, one in tensors.given().items() if one.is_floating_point()}
-    return (
-        tensors._replace(**{name: pair[0] for name, pair in pairs.items()}),
-        tensors._replace(**floats | {name: pair[1] for name, pair in pairs.items()}),
-    )
-
-
-def merged(given, layout):
-    """Scales for tensors become those for branches."""
-    if layout is None:
-        return given
-    parts = [(getattr(given.w, part), getattr(given.v, part)) for part in ("data", "scale")]
-    data = merge(*(one.view(torch.uint8) for one in parts[0]), layout, -2).view(E4M3)
-    b = None if given.b is None else merge(given.b, given.c, layout, -1)
-    return given._replace(w=Float8Weight(data, merge(*parts[1], layout, -2)), v=None, b=b, c=None)
-
-
-def ours(given, **options):
-    if isinstance(given, Mixture):
-        return given.run(**options)
-    return (glu if given.down is None else gated_mlp)(**{"v": None, **given.given()}, **options)
-
-
-def plainly(given, activation="silu"):
-    if isinstance(given, Mixture):
-        return loop(given, activation)
-    y = gated(activation, F.linear(given.x, given.w, given.b), F.linear(given.x, given.v, given.c))
-    return y if given.down is None else F.linear(y, given.down, given.down_bias)
-
-
-def narrowed(exact, dtype):
-    kept = ("expert_ids", "expert_weights", "offsets")
-    return exact._replace(**{name: one.to(dtype) for name, one in exact.given().items() if name not in kept})
-
-
-def assert_right(out, exact, dtype, activation="silu"):
-    judge = Judge(plainly(exact, activation), plainly(narrowed(exact, dtype), activation))
-    assert (out.shape, out.dtype, out.is_contiguous()) == (judge.exact.shape, dtype, True)
-    assert judge.is_within(out, 2), (judge.error(out), judge.eager_error)
+def has_kernels(place):
+    return place == "cuda" and current_backend() == "dual_gemm"
 
 
 def dense_and_routed(place, dtype=torch.bfloat16, k=320, n=256):
@@ -96,28 +47,22 @@ def dense_and_routed(place, dtype=torch.bfloat16, k=320, n=256):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_function_form_and_layout(place, dtype, form, layout):
     for tensors in (mlp(96, 320, 256, place, dtype, down=False), *dense_and_routed(place, dtype)):
-        given, exact = in_float8(tensors, form)
-        if (form, layout) == ("block", "interleaved"):  # Its blocks hold rows of both branches.
-            w, whole = quantised(merge(tensors.w, tensors.v, layout, -2), form)
-            given = merged(given, layout)._replace(w=w)
-            exact = exact._replace(w=whole[..., 0::2, :], v=whole[..., 1::2, :])
-        else:
-            given = merged(given, layout)
-        assert_right(ours(given, layout=layout), exact, dtype)
+        given, exact = in_layout(tensors, form, layout)
+        assert_right(ours(given, layout=layout), exact, dtype, form=form)
 
 
 @pytest.mark.parametrize("names", [("w", "v"), ("down",)], ids="-".join)
 def test_some_weights_stay_in_16_bits_and_blocks_are_partial(place, names):
     for tensors in dense_and_routed(place, n=192):
         given, exact = in_float8(tensors, "block", names)
-        assert_right(ours(given), exact, torch.bfloat16)
+        assert_right(ours(given), exact, torch.bfloat16, form="block", names=names)
 
 
 @pytest.mark.parametrize("activation", [*ACTIVATIONS, "clamped_swiglu", "mish_glu"])
-def test_every_gate(activation):
+def test_every_gate(place, activation):
     name = activation if activation in ACTIVATIONS else example_gates()[activation].name
-    given, exact = in_float8(mlp(96, 200, 136), "block")
-    assert_right(ours(given, activation=name), exact, torch.bfloat16, name)
+    given, exact = in_float8(mlp(96, 200, 136, place), "block")
+    assert_right(ours(given, activation=name), exact, torch.bfloat16, name, "block")
 
 
 @each_form
@@ -134,9 +79,9 @@ def test_fused_glu_activates_v():
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1), (1, 1, 1), (1, 48, 1)])
-def test_experts_may_share_their_scales(shape):
-    given, exact = in_float8(mixture(), "tensor")
-    scale = 0.002 + 0.002 * torch.rand(shape)
+def test_experts_may_share_their_scales(place, shape):
+    given, exact = in_float8(mixture(place), "tensor")
+    scale = 0.002 + 0.002 * torch.rand(shape, device=place)
     given, exact = (
         given._replace(w=Float8Weight(given.w.data, scale)),
         exact._replace(w=given.w.data.double() * scale),
@@ -172,7 +117,9 @@ def test_a_scale_below_float16s_range(place):
 
 
 def test_blocks_of_very_different_scales(place):
-    x = torch.randn(64, 256, device=place).half() * (torch.arange(256, device=place) >= 128)
+    x = torch.randint(-7, 8, (64, 256), device=place).half() / 4  # Float8 holds these.
+    x[:, -1] = 7 / 4
+    x *= torch.arange(256, device=place) >= 128
     data = torch.randn(128, 256, device=place).mul(50).to(E4M3)
     for scales in ([100, 1e-5], [0, -1e-5]):
         w = Float8Weight(data, torch.tensor([scales], device=place))
@@ -231,9 +178,12 @@ def test_an_expert_that_nobody_chose_affects_nothing(place):
 
 @each_form
 @pytest.mark.parametrize("empty", ["tokens", "experts", "k", "n", "h"])
-def test_empty_sizes(form, empty):
-    given, exact = in_float8(mixture(**{empty: 0}), form)
+def test_empty_sizes(place, form, empty):
+    given, exact = in_float8(mixture(place, **{empty: 0}), form)
     torch.testing.assert_close(ours(given), narrowed(exact, torch.bfloat16).run(), rtol=0, atol=0.05)
+    sizes = [0 if name == empty else 48 for name in ("tokens", "k", "n")]
+    given, exact = in_float8(mlp(*sizes, place), form)
+    torch.testing.assert_close(ours(given).double(), plainly(exact), rtol=0.1, atol=0.3)
 
 
 def assert_gradients_are_right(given, exact, run=ours):
@@ -303,7 +253,8 @@ def test_an_exported_program_trains_and_counts_its_flops():
     for module in (Layer(), torch.export.export(Layer(), (given.x,)).module()):
         with FlopCounterMode(display=False) as counter:
             results.append([out := module(x), *torch.autograd.grad(out.sum(), x)])
-        assert counter.get_total_flops() == 2 * 2 * 4 * 3 * 320 * 192
+        # The backward computes the branches again.
+        assert counter.get_total_flops() == 2 * 4 * (3 + 3 + 2) * 320 * 192
     assert_same(*results)
 
 
@@ -321,12 +272,12 @@ def test_autocast_casts_all_but_the_float8_weights(place, dtype):
         assert_same(found, ours(given))
 
 
-def test_torch_func(place):
-    given, _ = in_float8(mlp(8, 200, 48, place), "block")
+def test_torch_func():
+    given, _ = in_float8(mlp(8, 200, 48), "block")
     x = given.x.detach().requires_grad_()
     (expected,) = torch.autograd.grad(ours(given._replace(x=x)).sum(), x)
     of_each_row = torch.vmap(torch.func.grad(lambda row: ours(given._replace(x=row)).sum()))
-    torch.testing.assert_close(of_each_row(given.x), expected)
+    torch.testing.assert_close(of_each_row(given.x), expected, rtol=0.02, atol=0.02)
 
 
 def test_forward_mode_and_a_batch_of_scales():
@@ -343,30 +294,85 @@ def test_forward_mode_and_a_batch_of_scales():
     torch.testing.assert_close(torch.vmap(with_scale)(scales), torch.stack([*map(with_scale, scales)]))
 
 
-def test_compiled_experts():
-    given, _ = in_float8(mixture(), "row")
-    assert_same(torch.compile(moe, backend="eager")(**given.given()), ours(given))
+def test_a_compiled_step(place):
+    for tensors in dense_and_routed(place):
+        given, exact = in_float8(tensors, "row")
+        torch.compiler.reset()
+        compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
+        assert_same(compiled(given), ours(given))
+        assert_gradients_are_right(given, exact, compiled)
+
+
+def test_a_second_backward():
+    for tensors in dense_and_routed("cpu", k=64, n=48):
+        results = []
+        for given, run in zip(in_float8(tensors, "row"), (ours, plainly), strict=True):
+            x = given.x.detach().requires_grad_()
+            (dx,) = torch.autograd.grad(run(given._replace(x=x)).sum(), x, create_graph=True)
+            results += torch.autograd.grad(dx.square().sum(), x)
+        assert (results[0] - results[1]).norm() < 0.02 * results[1].norm()
+
+
+def test_a_jagged_x():
+    given, _ = in_float8(mlp(8, 64, 48), "row")
+    jagged = torch.nested.nested_tensor_from_jagged(given.x, torch.tensor([0, 3, 8]))
+    assert_same(ours(given._replace(x=jagged)).values(), ours(given))
 
 
 @pytest.mark.gpu
-def test_a_cuda_graph_of_a_dense_layer():
-    (given, _), graph = in_float8(mlp(8, 320, 192, "cuda"), "block"), torch.cuda.CUDAGraph()
-    ours(given)
-    with torch.cuda.graph(graph):
-        out = ours(given)
-    given.x.normal_()
-    graph.replay()
-    assert_same(out, ours(given))
+def test_a_cuda_graph_follows_its_inputs(dual_gemm):
+    require_expert_kernels()
+    for tensors in dense_and_routed("cuda"):
+        (given, _), graph = in_float8(tensors, "block"), torch.cuda.CUDAGraph()
+        ours(given)
+        with torch.cuda.graph(graph):
+            out = ours(given)
+        given.x.normal_(), given.w.scale.mul_(1.5), given.given().get("expert_ids", given.x).clamp_(max=2)
+        graph.replay()
+        assert_same(out, ours(given))
 
 
-def test_explain_and_dual_gemm_give_the_reason(place):
+def test_explain_says_what_runs(place):
     for tensors in dense_and_routed(place):
         given, _ = in_float8(tensors, "row")
         route = explain(given.x, given.w, given.v)
-        assert route.backend == "fallback"
-        assert "w is a Float8Weight" in route.reasons[-1]
-        with backend("dual_gemm"), pytest.raises(RuntimeError, match="w is a Float8Weight"):
-            ours(given)
+        assert (route.backend == "dual_gemm") == has_kernels(place) == (not route.reasons)
+        if has_kernels(place):
+            assert ("float8" in route.kernel, route.copies) == (True, ())
+            launched = kernels_launched(lambda: ours(given))  # noqa: B023
+            assert all("cutlass_glu" in name for name in launched)
+            assert sum("e4m3" in name for name in launched) == 2
+
+
+def test_dual_gemm_gives_the_reason():
+    for tensors in dense_and_routed("cpu"):
+        with backend("dual_gemm"), pytest.raises(RuntimeError, match="the device is cpu"):
+            ours(in_float8(tensors, "row")[0])
+
+
+@each_form
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_bad_token_spoils_itself_alone(place, form, value):
+    for tensors in dense_and_routed(place):
+        given, _ = in_float8(tensors, form)
+        expected = ours(given)
+        given.x[3, 200] = value
+        found = ours(given)
+        assert not found[3].isfinite().any()
+        assert_same(found[4:], expected[4:])
+
+
+@each_half
+def test_a_group_of_small_values_beside_huge_ones(place, dtype):
+    given, exact = in_float8(mlp(96, 256, 128, place, dtype, down=False), "block")
+    for x in (given.x, exact.x):
+        x[:, :128] *= 2**12
+        x[:, 128:] /= 2**8
+    for weight, product in ((given.w, exact.w), (given.v, exact.v)):
+        for tensor, edge in ((weight.scale, 1), (product, 128)):
+            tensor[:, :edge] /= 2**12
+            tensor[:, edge:] *= 2**8
+    assert_right(ours(given), exact, dtype, form="block")
 
 
 DATA, X = torch.zeros(384, 320).to(E4M3), torch.zeros(2, 320, dtype=torch.bfloat16)

@@ -22,16 +22,19 @@ from experts import (
     with_absent_choices,
     with_counts,
 )
+from float8_cases import float8_case
 from launches import pass_of, require, takes_low_rank
 from support import (
     DENSE_PASSES,
     EXPERT_GRADIENT_PASSES,
     EXPERT_PASSES,
+    FLOAT8_PASSES,
     HALVES,
     assert_rounded_once,
     example_gates,
     kernels_for,
 )
+from tf32_checks import assert_tf32_is_right
 
 from cutlass_glu._bench.reference import gated
 from cutlass_glu._codegen.tiles import Pass
@@ -87,6 +90,48 @@ def test_a_gemm_of_the_experts_backward(kernel):
             with forced_in_both_passes(kernel):
                 results = step(stored.changed(framed, ["x", *WEIGHTS]), dout, layout=layout)
             assert_step_is_close(results, given, dout, layout=layout)
+
+
+@pytest.mark.parametrize("kernel", kernels_for(*FLOAT8_PASSES, family="float8"))
+def test_a_gemm_in_float8(kernel):
+    require(kernel)
+    form = "tensor" if "pingpong" in kernel else "block"
+    cases = [
+        float8_case(kernel, 200, 1100, 264, torch.bfloat16, form, is_mixed=True),
+        float8_case(kernel, 37, 1029, 97, torch.float16, "row", "gate_last", "gelu"),
+        float8_case(kernel, 300, 1024, 256, torch.float16, form, "interleaved", bias=False, top_k=0),
+    ]
+    if "decode" not in kernel:  # Several tiles for each block.
+        cases.append(float8_case(kernel, 2900, 200, 2200, torch.bfloat16, form, bias=False, top_k=1))
+    for case in cases:
+        case.check(case.run())
+
+
+@pytest.mark.parametrize("kernel", kernels_for(*DENSE_PASSES, family="tf32"))
+def test_a_gemm_in_tf32(kernel, tf32):
+    require(kernel)
+    for sizes, layout in (((200, 584, 264), "gate_last"), ((65, 517, 97), None), ((2900, 72, 3400), None)):
+        assert_tf32_is_right(kernel, *sizes, "gelu", layout)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        "sm90_pingpong_float8_64x64x128",
+        "sm90_cooperative_float8_128x128x128",
+        "sm90_decode_float8_16x64x128_cluster1x1x2",
+        "sm90_grouped_cooperative_expert_up_float8_128x128x128",
+        "sm90_pingpong_tf32_64x32x32",
+    ],
+)
+def test_float8_and_tf32_with_a_users_gate(kernel, tf32):
+    require(kernel)
+    name = example_gates()["mish_glu"].name
+    if "tf32" in kernel:
+        assert_tf32_is_right(kernel, 200, 584, 264, name)
+    else:
+        case = float8_case(kernel, 200, 584, 264, activation=name)
+        case.check(case.run())
 
 
 def test_experts_with_a_users_gate():

@@ -18,7 +18,7 @@ from cutlass_glu._engine.backend import forced_kernel
 from cutlass_glu._gates.definition import find_activation
 from cutlass_glu._spec.layer import Layer
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("tf32")]
 
 THREADS, LAUNCHES = 4, 100_000
 

@@ -1,11 +1,12 @@
 """Thousands of drawn cases on a GPU, and a few on the CPU. A failure prints the seed of its case."""
 
 import random
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import pytest
 import torch
+from draws import case, size
 from elementwise_checks import assert_close_to_float64, assert_pass_is_right
 from experts import (
     WEIGHTS,
@@ -43,32 +44,17 @@ from cutlass_glu._engine.library import describe_gpu, native
 BLOCK = 250
 
 
-def size(draw, limit):
-    """Half of them lie at or beside the edge of some tile."""
-    edge = draw.choice([8, 64, 96, 128]) * draw.randint(1, 4) + draw.randint(-1, 1)
-    return min(limit, draw.choice([edge, round(limit ** draw.random())]))
-
-
-@contextmanager
-def case(seed):
-    torch.manual_seed(seed)
-    try:
-        yield random.Random(seed)
-    except (AssertionError, RuntimeError) as error:
-        raise AssertionError(f"the case with seed {seed} fails") from error
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("block", range(16))
 def test_any_kernel_inside_guard_bands(block):
+    dense = {*kernels_for(*DENSE_PASSES)}
     for seed in range(block * BLOCK, (block + 1) * BLOCK):
         with case(seed) as draw:
             m, k, n = size(draw, 3000), size(draw, 1100), size(draw, 3000)
             fit = [
                 (name, Pass(purpose))
                 for index, (name, purpose) in enumerate(zip(KERNELS, native.KERNEL_PASSES, strict=True))
-                if purpose in DENSE_PASSES
-                and native.decide(purpose, (m, n, k, 0), describe_gpu(0), index).plan
+                if name in dense and native.decide(purpose, (m, n, k, 0), describe_gpu(0), index).plan
             ]
             name, purpose = draw.choice([*fit, (KERNELS[0], None)])  # The last is the element-wise backward.
             options = [draw.choice(choices) for choices in (HALVES, ACTIVATIONS, LAYOUTS, (False, True))]

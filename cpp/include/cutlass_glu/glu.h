@@ -25,7 +25,38 @@ enum class Status : int32_t {
   kInternalError = 5,
 };
 
-enum class DataType : int32_t { kFloat16 = 0, kBFloat16 = 1 };
+// Of x, the biases and the result, and of any weight that has no scales.
+enum class DataType : int32_t {
+  kFloat16 = 0,
+  kBFloat16 = 1,
+  kTFloat32 = 2,  // float32, with x and the weights rounded to TF32. Only for forward(), on Hopper.
+};
+
+// kFloat64 is only for routing weights. kE8M0, a byte that stands for 2^(byte - 127), is only for scales.
+enum class FloatType : int32_t { kFloat16 = 0, kBFloat16 = 1, kFloat32 = 2, kFloat64 = 3, kE8M0 = 4 };
+
+// What each scale of a float8 weight is for, and so the shape of the scales.
+enum class Scaling : int32_t {
+  kTensor = 0,  // [1, 1]
+  kBranch = 1,  // [2, 1], in the order of the rows of a merged weight
+  kRow = 2,     // [rows, 1]
+  kBlock = 3,   // [ceil(rows / 128), ceil(columns / 128)]. A merged weight's n must be a multiple of 128.
+};
+
+// A weight whose scales have data is of float8 e4m3, and stands for itself times those. Hopper only.
+// The matrix that it multiplies is rounded to e4m3 too, by the largest value in each row or in each 128
+// columns of one.
+struct Scales {
+  static constexpr int64_t kPacked = -1;
+
+  const void* data = nullptr;
+  FloatType type = FloatType::kFloat32;
+  Scaling scaling = Scaling::kRow;
+  // These count scales. Here 0 means that a scale is repeated.
+  int64_t row_stride = kPacked;
+  int64_t column_stride = kPacked;
+  int64_t expert_stride = kPacked;
+};
 
 // Where the gate (the activated branch) and the value are stored.
 enum class Layout : int32_t {
@@ -62,7 +93,7 @@ struct ForwardArgs {
   int64_t v_stride = 0;
   int64_t y_stride = 0;
 
-  // Optional scratch memory; see workspace_size().
+  // Scratch memory, which only float8 weights need; see workspace_size(). It may hold anything.
   void* workspace = nullptr;
   size_t workspace_bytes = 0;
 
@@ -72,6 +103,11 @@ struct ForwardArgs {
   void* value = nullptr;  // [m, n]: x v^T + c
   int64_t gate_stride = 0;
   int64_t value_stride = 0;
+
+  // For float8 weights, without gate and value. Both are set, unless w is merged, and both or neither by
+  // block.
+  Scales w_scales;
+  Scales v_scales;
 };
 
 // From the gradient of y to those of the branches and the biases. The rest of the backward is plain GEMMs:
@@ -109,7 +145,6 @@ struct GateBackwardArgs {
 };
 
 enum class IndexType : int32_t { kInt32 = 0, kInt64 = 1 };
-enum class FloatType : int32_t { kFloat16 = 0, kBFloat16 = 1, kFloat32 = 2, kFloat64 = 3 };
 
 // A layer of experts, each a gated MLP with its own weights:  y down^T + down_bias.  Hopper only.
 //
@@ -164,15 +199,21 @@ struct ExpertsArgs {
   // Scratch memory, which this call needs; see experts_workspace_size(). It may hold anything.
   void* workspace = nullptr;
   size_t workspace_bytes = 0;
+
+  // For float8 weights, which may not be transposed. Those of w and v are as in ForwardArgs.
+  Scales w_scales;
+  Scales v_scales;
+  Scales down_scales;
 };
 
-// Enqueues one kernel on `stream`, which belongs to the current device. Can be captured in a CUDA graph.
+// Enqueues one kernel on `stream`, which belongs to the current device, and for float8 weights another that
+// rounds x. Can be captured in a CUDA graph.
 CUTLASS_GLU_API Status forward(const ForwardArgs& args, Stream stream) noexcept;
 
 // Whether forward() would accept `args` on the current device. Launches nothing.
 CUTLASS_GLU_API Status check_support(const ForwardArgs& args) noexcept;
 
-// The scratch memory that forward() can make use of. It runs without any, and today's kernels use none.
+// The scratch memory that forward() needs. It is 0 unless the weights are float8.
 CUTLASS_GLU_API Status workspace_size(const ForwardArgs& args, size_t* bytes) noexcept;
 
 // Enqueues one kernel, and a small second one if db or dc is summed in a workspace. Can be captured.
@@ -182,7 +223,7 @@ CUTLASS_GLU_API Status gate_backward(const GateBackwardArgs& args, Stream stream
 // in another order. The same arguments always give the same bits.
 CUTLASS_GLU_API Status gate_backward_workspace_size(const GateBackwardArgs& args, size_t* bytes) noexcept;
 
-// Enqueues up to six kernels. The host never reads the routing, so a captured graph follows a new one.
+// Enqueues up to seven kernels. The host never reads the routing, so a captured graph follows a new one.
 // The same arguments always give the same bits.
 CUTLASS_GLU_API Status experts(const ExpertsArgs& args, Stream stream) noexcept;
 

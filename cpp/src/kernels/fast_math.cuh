@@ -22,13 +22,15 @@ struct FastMath : ExactMath<float> {
 
   // (1 + tanh(x p(x^2))) / 2, with p a minimax fit that keeps x * cdf(x) within 3.1e-6. p is positive
   // everywhere, so tanh saturates to the right side with no clamp, even where x^2 overflows.
-  CUTLASS_DEVICE static float normal_cdf(float x) {
+  CUTLASS_DEVICE static float normal_cdf(float x) { return fmaf(0.5f, tanh(cdf_argument(x)), 0.5f); }
+
+  CUTLASS_DEVICE static float cdf_argument(float x) {
     const float square = x * x;
     float p = fmaf(1.12890314e-6f, square, -3.08191920e-5f);
     p = fmaf(p, square, -1.23032369e-4f);
     p = fmaf(p, square, 3.64636742e-2f);
     p = fmaf(p, square, 7.97832370e-1f);
-    return fmaf(0.5f, tanh(x * p), 0.5f);
+    return x * p;
   }
 
   CUTLASS_DEVICE static float normal_pdf(float x) {
@@ -62,6 +64,13 @@ struct FastMath : ExactMath<float> {
     const float series = x * fmaf(x, fmaf(x, 1.0f / 3, -0.5f), 1.0f), direct = log(1.0f + x);
     return fabsf(x) < 0x1p-5f ? series : direct;
   }
+};
+
+// For float32 outputs of TF32 products. The 11 bits of tanh.approx would show in them.
+struct Tf32Math : FastMath {
+  CUTLASS_DEVICE static float tanh(float x) { return fmaf(2.0f, sigmoid(2.0f * x), -1.0f); }
+  CUTLASS_DEVICE static float normal_cdf(float x) { return sigmoid(2.0f * cdf_argument(x)); }
+  CUTLASS_DEVICE static float any_tanh(float x) { return ::tanhf(x); }
 };
 
 }  // namespace cutlass_glu::detail

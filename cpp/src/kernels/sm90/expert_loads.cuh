@@ -9,8 +9,10 @@
 
 namespace cutlass_glu::detail::sm90 {
 
-template <class Stages, int kTokens, bool kByK>
+template <class Stages, int kTokens, bool kByK, int kGatherThreads = kWarpgroupThreads>
 class ExpertLoader {
+  static constexpr int kDepth = Stages::kDepth, kUnit = 16 / Stages::kBytes;
+
  public:
   // Large enough to be quick to issue, and small enough to load little beyond a tile's rows.
   static constexpr int kTokenBox = kTokens < kSpareRows ? kTokenStep : kSpareRows;
@@ -39,32 +41,40 @@ class ExpertLoader {
       const ExpertTile tile = queue_.take(turn);
       if (tile.rows == 0) return;
       for_each_stage([&](int part, int k) {
-        uint64_t* full = barriers_.acquire(state_, round_up<int>(tile.rows, kTokenBox) * kRowBytes);
-        CUTE_UNROLL
-        for (int row = 0; row < kTokens; row += kTokenBox) {
-          if (row >= tile.rows) break;
-          cute::SM90_TMA_LOAD_2D::copy(maps + part, full, uint64_t(Hint::EVICT_NORMAL),
-                                       stages_.x[state_.index()][row], k, tile.first_row + row);
-        }
+        wait_for_stage();
+        load_token_boxes(maps + part, tile, state_.index(), k);
       });
     }
   }
 
-  // In place of those, by a whole warpgroup. Eight threads take each row of x, and swizzle it as TMA would.
+  // Into a stage that is free.
+  CUTLASS_DEVICE void load_token_boxes(const CUtensorMap* map, const ExpertTile& tile, int stage,
+                                       int k) const {
+    barriers_.full[stage].arrive_and_expect_tx(round_up<int>(tile.rows, kTokenBox) * kRowBytes);
+    CUTE_UNROLL
+    for (int row = 0; row < kTokens; row += kTokenBox) {
+      if (row >= tile.rows) break;
+      cute::SM90_TMA_LOAD_2D::copy(map, reinterpret_cast<uint64_t*>(&barriers_.full[stage]),
+                                   uint64_t(Hint::EVICT_NORMAL), stages_.x[stage][row], k,
+                                   tile.first_row + row);
+    }
+  }
+
+  // In place of those, by the first kGatherThreads. Eight threads take each row of x, and swizzle it as TMA
+  // would.
   CUTLASS_DEVICE void gather(const Operand& x, int warp) {
-    static_assert(kWarpgroupThreads / 8 == kTokenStep);
+    constexpr int kRowStep = kGatherThreads / 8;
     const int own_row = threadIdx.x / 8, unit = threadIdx.x % 8;
     // Counted in 16-byte units, a place in x takes one register. The compiler would keep addresses, and
     // spill.
     const uint4* const units = static_cast<const uint4*>(x.data);
-    const auto pitch = static_cast<uint32_t>(x.stride / kRowAlignment);
-    uint32_t row_starts[kTokens / kTokenStep];
+    const auto pitch = static_cast<uint32_t>(x.stride / kUnit);
+    uint32_t row_starts[kTokens / kRowStep];
 
     for (int turn = 0;; ++turn) {
       const ExpertTile tile = queue_.take(turn, [&](const int* tokens) {
         CUTE_UNROLL
-        for (int i = 0; i < kTokens / kTokenStep; ++i)
-          row_starts[i] = tokens[kTokenStep * i + own_row] * pitch;
+        for (int i = 0; i < kTokens / kRowStep; ++i) row_starts[i] = tokens[kRowStep * i + own_row] * pitch;
       });
       if (tile.rows == 0) break;
 
@@ -75,19 +85,19 @@ class ExpertLoader {
         wait_for_stage();
         if (warp < 2 && cute::elect_one_sync()) load_box(tile, warp, k, warp, true);
         CUTE_UNROLL
-        for (int i = 0; i < width / kTokenStep; ++i) {
-          copy_unit(target + i * kTokenStep * kRowBytes, units + uint32_t{row_starts[i] + column}, bytes...);
+        for (int i = 0; i < width / kRowStep; ++i) {
+          copy_unit(target + i * kRowStep * kRowBytes, units + uint32_t{row_starts[i] + column}, bytes...);
         }
         cutlass::arch::cpasync_barrier_arrive_noinc(full_barrier());
-        ++state_, k += kTileK;
+        ++state_, k += kDepth;
       };
       with_width<kTokens>(tile.rows, [&](auto width) {
         CUTE_NO_UNROLL
-        while (k + kTileK <= k_) fill_stage(width, unsigned(k) / kRowAlignment + unit);
+        while (k + kDepth <= k_) fill_stage(width, unsigned(k) / kUnit + unit);
       });
-      if (k < k_) {
-        const int bytes = min(max((k_ - k) * kElementBytes - 16 * unit, 0), 16);
-        fill_stage(cute::Int<kTokens>{}, bytes > 0 ? unsigned(k) / kRowAlignment + unit : 0, bytes);
+      if (Stages::kBytes > 1 && k < k_) {  // Rows in float8 are of whole tiles.
+        const int bytes = min(max((k_ - k) * Stages::kBytes - 16 * unit, 0), 16);
+        fill_stage(cute::Int<kTokens>{}, bytes > 0 ? unsigned(k) / kUnit + unit : 0, bytes);
       }
     }
     if (threadIdx.x == 0) queue_.wanted.arrive();
@@ -96,15 +106,14 @@ class ExpertLoader {
 
  private:
   using Hint = cute::TMA::CacheHintSm90;
-  static constexpr int kNotice =
-      6 * kTileK;  // About as long as it takes to claim a tile and find its tokens.
+  static constexpr int kNotice = 384;  // About as long as it takes to claim a tile and find its tokens.
 
   template <class Fill>
   CUTLASS_DEVICE void for_each_stage(Fill fill) {
     CUTE_NO_UNROLL
     for (int part = 0; part < boxes_.parts; ++part) {
       CUTE_NO_UNROLL
-      for (int k = 0; k < k_; k += kTileK, ++state_) fill(part, k);
+      for (int k = 0; k < k_; k += kDepth, ++state_) fill(part, k);
     }
   }
 
@@ -130,7 +139,7 @@ class ExpertLoader {
   typename Stages::Barriers& barriers_;
   TileQueue<kTokens>& queue_;
   const WeightBoxes& boxes_;
-  const int k_, notice_ = max(k_ - kNotice, 0) / kTileK * kTileK;
+  const int k_, notice_ = max(k_ - kNotice, 0) / kDepth * kDepth;
   typename Stages::State state_{0, 1, 0};  // Every stage starts free, so the first lap must not wait.
 };
 

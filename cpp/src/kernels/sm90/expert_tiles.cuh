@@ -77,7 +77,8 @@ struct TileQueue {
   }
 };
 
-template <int kTokens, bool kMayGather>
+// Tiles are cut in steps of kStep rows.
+template <int kTokens, bool kMayGather, int kStep = kTokenStep>
 class TileScheduler {
  public:
   struct Storage {
@@ -161,8 +162,8 @@ class TileScheduler {
     const unsigned local = index - storage_.tiles_before[expert];
     const unsigned band = local / tile_columns_ / kBandHeight * kBandHeight;
     const unsigned within = local - band * tile_columns_, height = min(parts - band, unsigned{kBandHeight});
-    const unsigned part = band + within % height, steps = ceil_div<unsigned>(rows, kTokenStep);
-    const auto start = [&](unsigned i) { return kTokenStep * (steps / parts * i + min(i, steps % parts)); };
+    const unsigned part = band + within % height, steps = ceil_div<unsigned>(rows, kStep);
+    const auto start = [&](unsigned i) { return kStep * (steps / parts * i + min(i, steps % parts)); };
     return {expert, int(storage_.starts[expert] + start(part)), int(within / height * tile_n_),
             short(min(rows, start(part + 1)) - start(part)), parts == 1};
   }

@@ -15,9 +15,10 @@ CUTLASS_DEVICE void prefetch_descriptors(const Input& input) {
 }
 
 // Brings one row of a K tile into L2. TMA's own prefetch would delay the loads that queue behind it.
+template <class Stages>
 CUTLASS_DEVICE void prefetch_row(const Input& input, unsigned row, int k_tile) {
   if (row >= input.rows) return;
-  const int64_t offset = (row * input.operand.stride + k_tile * kTileK) * kElementBytes;
+  const int64_t offset = (row * input.operand.stride + k_tile * Stages::kDepth) * Stages::kBytes;
   asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(input.operand.data) + offset));
 }
 
@@ -50,7 +51,7 @@ class Producer {
   // as they were.
   CUTLASS_DEVICE void feed(const Input& input, unsigned tile_row, int k_tile, int k_step, int count,
                            int first_column = 0) {
-    const int bytes = rows_inside(input, tile_row, share_.tile_rows) * kTileK * kElementBytes;
+    const int bytes = rows_inside(input, tile_row, share_.tile_rows) * kRowBytes;
     const int row = tile_row + share_.offset;
     const int rows = share_.loads ? rows_inside(input, row, input.box_rows) : 0;
     const CUtensorMap* map = rows == input.box_rows ? &input.map : &input.edge_map;
@@ -63,7 +64,7 @@ class Producer {
       uint64_t* full = barriers_.acquire(state_, bytes);
       char* target = target_ + state_.index() * stage_bytes_;
       if (rows == 0) continue;
-      const int column = k_tile * kTileK - first_column;
+      const int column = k_tile * Stages::kDepth - first_column;
       if (share_.to_pair) {
         cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, full, 0b11, hint, target, column, row);
       } else {

@@ -25,11 +25,12 @@ CUTLASS_DEVICE void sync_cluster() {
 template <class Element, int kXRows, int kColumns, int kStages, bool kByK = false>
 struct Pipeline {
   using State = cutlass::PipelineState<kStages>;
+  static constexpr int kBytes = sizeof(Element), kDepth = kRowBytes / kBytes;
   static constexpr int kInputs = kByK ? kV : kInputCount;
-  static constexpr int kPartRows = kByK ? kTileK : kColumns, kParts = kByK ? kColumns / kTileK : 2;
+  static constexpr int kPartRows = kByK ? kDepth : kColumns, kParts = kByK ? kColumns / kDepth : 2;
 
-  alignas(1024) Element x[kStages][kXRows][kTileK];
-  alignas(1024) Element weights[kStages][kParts][kPartRows][kTileK];
+  alignas(1024) Element x[kStages][kXRows][kDepth];
+  alignas(1024) Element weights[kStages][kParts][kPartRows][kDepth];
 
   struct Barriers {
     cutlass::arch::ClusterTransactionBarrier full[kStages];
@@ -65,7 +66,7 @@ struct Pipeline {
   template <int kRows, bool kRowsAreContiguous = false>
   CUTLASS_DEVICE static auto view(Element* data) {  // (row, k, stage)
     using namespace cute;
-    constexpr Shape<Int<kRows>, Int<kTileK>, Int<kStages>> shape;
+    constexpr Shape<Int<kRows>, Int<kDepth>, Int<kStages>> shape;
     if constexpr (kRowsAreContiguous) {
       return make_tensor(make_smem_ptr(data),
                          tile_to_shape(GMMA::Layout_MN_SW128_Atom<Element>{}, shape, Step<_2, _1, _3>{}));

@@ -118,7 +118,7 @@ struct RaggedSchedule {
         batches.put(batch++, [&](TokenBatch& item, OrderingBarrier& ready) {
           CUTE_NO_UNROLL
           for (int i = lane; token_of_row && i < min(end - row + kTokenStep, TokenBatch::kRows); i += 32) {
-            copy_int(item.tokens + i, token_of_row + min(row + i, end - 1));
+            copy_word(item.tokens + i, token_of_row + min(row + i, end - 1));
           }
           cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&ready));
         });

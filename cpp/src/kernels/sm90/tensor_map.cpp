@@ -18,8 +18,8 @@ auto find_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
-CUtensorMapSwizzle swizzle_for(int box_columns) {
-  switch (box_columns * kElementBytes) {
+CUtensorMapSwizzle swizzle_for(int row_bytes) {
+  switch (row_bytes) {
     case 128:
       return CU_TENSOR_MAP_SWIZZLE_128B;
     case 64:
@@ -29,6 +29,18 @@ CUtensorMapSwizzle swizzle_for(int box_columns) {
     default:
       return CU_TENSOR_MAP_SWIZZLE_NONE;
   }
+}
+
+// wgmma would truncate float32. With this type TMA rounds it first.
+CUtensorMapDataType type_for(Format format) {
+  if (format == Format::kTf32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  return is_float8(format) ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+}
+
+// As the kernel loads it.
+Operand x_of(const Problem& problem) {
+  const Rounded& rounded = problem.float8.x;
+  return is_float8(problem.extents.format) ? Operand{rounded.data, rounded.stride} : problem.operands.x;
 }
 
 // Longer reads suit DRAM, but add to the traffic between the halves of L2 where data is read again.
@@ -42,18 +54,18 @@ struct Stack {
 };
 
 CUtensorMap make_map(const Operand& matrix, int64_t rows, int64_t columns, int box_rows, int box_columns,
-                     CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                     Stack stack = {}) {
+                     CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B, Stack stack = {},
+                     Format format = Format::kHalf) {
   static const auto encoder = find_encoder();
+  const int bytes = bytes_of(format);
   const cuuint64_t extents[] = {cuuint64_t(columns), cuuint64_t(rows), cuuint64_t(stack.count)};
-  const cuuint64_t pitches[] = {cuuint64_t(matrix.stride * kElementBytes),
-                                cuuint64_t(stack.stride * kElementBytes)};
+  const cuuint64_t pitches[] = {cuuint64_t(matrix.stride * bytes), cuuint64_t(stack.stride * bytes)};
   const cuuint32_t box[] = {cuuint32_t(box_columns), cuuint32_t(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map;
   const auto encode = [&] {
-    return encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, stack.count ? 3 : 2, const_cast<void*>(matrix.data),
-                   extents, pitches, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(box_columns),
+    return encoder(&map, type_for(format), stack.count ? 3 : 2, const_cast<void*>(matrix.data), extents,
+                   pitches, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(box_columns * bytes),
                    promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = encode();
@@ -68,16 +80,22 @@ CUtensorMap make_map(const Operand& matrix, int64_t rows, int64_t columns, int b
 
 Inputs inputs_of(const Operands& operands, const Extents& extents, const Plan& plan, int w_columns,
                  int v_columns) {
+  const Kernel& kernel = *plan.kernel;
   const auto promotion = promotion_for(plan);
   const auto input = [&](const Operand& operand, int rows, int columns, int box_rows, bool read_once) {
-    const auto map = [&](int height) { return make_map(operand, rows, columns, height, kTileK, promotion); };
+    const auto map = [&](int height) {
+      return make_map(operand, rows, columns, height, kernel.tile_k, promotion, {}, kernel.format);
+    };
     const int edge = rows % box_rows;
     return Input{
         map(box_rows), edge ? map(edge) : CUtensorMap{}, operand, rows, box_rows, edge > 0, read_once, 0};
   };
-  Inputs inputs{{input(operands.x, extents.m, extents.k, plan.tile_m / plan.kernel->cluster.n, false)},
-                static_cast<int>(ceil_div<int64_t>(extents.k, kTileK))};
-  if (is_by_k(plan.kernel->pass)) {
+  Inputs inputs{{input(operands.x, extents.m, extents.k, plan.tile_m / kernel.cluster.n, false)},
+                static_cast<int>(ceil_div<int64_t>(extents.k, kernel.tile_k))};
+  if (weight_count(kernel.pass) == 1 && !is_by_k(kernel.pass)) {
+    inputs.each[kW] = inputs.each[kV] =
+        input(operands.w, extents.n, w_columns, plan.tile_n / 2, plan.streams_weights);
+  } else if (is_by_k(kernel.pass)) {
     inputs.each[kW].map = make_map(operands.w, extents.k, extents.n, kTileK, kTileK);
     inputs.each[kW].rows = extents.n;
   } else {
@@ -91,7 +109,8 @@ Inputs inputs_of(const Operands& operands, const Extents& extents, const Plan& p
 }  // namespace
 
 Inputs make_inputs(const Problem& problem, const Plan& plan) {
-  return inputs_of(problem.operands, problem.extents, plan, problem.extents.k, problem.extents.k);
+  const Operands operands{x_of(problem), problem.operands.w, problem.operands.v};
+  return inputs_of(operands, problem.extents, plan, problem.extents.k, problem.extents.k);
 }
 
 Inputs make_low_rank_inputs(const Problem& problem, const Plan& plan) {
@@ -109,7 +128,8 @@ WeightBoxes make_weight_boxes(const Problem& problem, const Plan& plan) {
   const auto map = [&](const Operand& weight, int64_t expert_stride) {
     const Stack stack{problem.extents.experts, expert_stride};
     return is_by_k(problem.pass) ? make_map(weight, k, n, kTileK, rows, promotion_for(plan), stack)
-                                 : make_map(weight, n, k, rows, kTileK, promotion_for(plan), stack);
+                                 : make_map(weight, n, k, rows, plan.kernel->tile_k, promotion_for(plan),
+                                            stack, problem.extents.format);
   };
   const CUtensorMap first = map(problem.operands.w, groups.w_stride);
   const bool has_v = problem.operands.v.data && !(count == 2 && groups.interleaves);
@@ -118,10 +138,12 @@ WeightBoxes make_weight_boxes(const Problem& problem, const Plan& plan) {
 }
 
 CUtensorMap make_token_map(const Problem& problem, int box_rows, int part) {
-  const Operand& x = problem.operands.x;
+  const Operand x = x_of(problem);
+  const Format format = problem.extents.format;
   const int64_t spare = is_expert_down(problem.pass) ? kSpareRows : 0;
   return make_map({part == 0 ? x.data : problem.groups.second_x, x.stride}, problem.extents.m + spare,
-                  problem.extents.k, box_rows, kTileK);
+                  problem.extents.k, box_rows, kRowBytes / bytes_of(format),
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, {}, format);
 }
 
 // It is a stack of matrices of one box's height, each of which ends a row later than the last.

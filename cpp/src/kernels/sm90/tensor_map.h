@@ -13,8 +13,9 @@ struct alignas(CUTLASS_GLU_TENSOR_MAP_ALIGNMENT) CUtensorMap : cute::TmaDescript
 
 namespace cutlass_glu::detail::sm90 {
 
-// The K extent of a tile: one row of the 128-byte swizzle.
-constexpr int kTileK = 128 / kElementBytes;
+// The K extent of a tile is one row of the 128-byte swizzle.
+constexpr int kRowBytes = 128;
+constexpr int kTileK = kRowBytes / kElementBytes;  // In 16 bits.
 
 struct Input {
   CUtensorMap map;  // In boxes of one block's share of a tile.
@@ -33,6 +34,7 @@ struct Inputs {
   int k_tiles;
 };
 
+// With one weight that is not stored by K, kW and kV both describe it, in boxes of half a tile.
 Inputs make_inputs(const Problem& problem, const Plan& plan);
 
 // With no K tiles if the problem has no low-rank term.

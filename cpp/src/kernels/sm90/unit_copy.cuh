@@ -7,8 +7,6 @@
 
 namespace cutlass_glu::detail::sm90 {
 
-constexpr int kRowBytes = kTileK * kElementBytes;
-
 // Where TMA would put that unit of that row.
 CUTLASS_DEVICE uint32_t swizzled_offset(int row, int unit) { return row * kRowBytes + 16 * (unit ^ row % 8); }
 
@@ -23,7 +21,7 @@ CUTLASS_DEVICE void copy_unit(uint32_t target, const uint4* source, int bytes) {
                : "memory");
 }
 
-CUTLASS_DEVICE void copy_int(int* target, const int* source) {
+CUTLASS_DEVICE void copy_word(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(uint32_t(__cvta_generic_to_shared(target))),
                "l"(source)
                : "memory");

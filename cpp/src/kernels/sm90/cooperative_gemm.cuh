@@ -1,0 +1,120 @@
+// The Hopper GEMM for float8 with scales that change along K. It is persistent, and loads as the ping-pong
+// kernel does. But scaled sums take more registers, so the two consumer warpgroups share each tile, and one
+// scales its part while the tensor cores work for the other.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "kernels/sm90/cooperative_finisher.cuh"
+#include "kernels/sm90/persistent_tiles.cuh"
+
+namespace cutlass_glu::detail::sm90 {
+
+template <class Stored, class Element, class TileShape, class StageCount, class Instructions, class Gates,
+          Pass kPass>
+struct CooperativeGemm {
+  static constexpr int kTileM = cute::size<0>(TileShape{});
+  static constexpr int kColumns = cute::size<1>(TileShape{}) * weight_count(kPass) / 2;  // Of each box.
+  static constexpr int kSpans = kColumns / kSpan;
+
+  static constexpr int kThreads = 3 * kWarpgroupThreads;
+  static constexpr int kBlocksPerSm = 1;
+  static constexpr int kSharedLimit = kSharedBytesPerBlock;
+  static constexpr bool kStartsEarly = true;
+
+  using Stages = Pipeline<Stored, kTileM, kColumns, StageCount::value>;
+  using Tiles = BlockTiles<Stages, kPass>;
+  using Scales = ScaleProducer<Stages, kTileM>;
+  using Product = CooperativeMainloop<Instructions, Stages, kSpans>;
+  using Finisher = CooperativeFinisher<Element, Gates, kSpans, weight_count(kPass) == 2>;
+  static_assert(kTileM == Product::kRows && cute::size<2>(TileShape{}) == Stages::kDepth);
+
+  struct SharedStorage {
+    Stages stages;
+    StageScales<kTileM> scales[StageCount::value];
+    typename Finisher::Storage finisher;
+    typename Stages::Barriers barriers;
+  };
+
+  struct Params {
+    Tiling tiling;
+    Output output;
+    Float8 float8;
+    int experiment;
+  };
+
+  static Params make_params(const Problem& problem, const Plan& plan) {
+#ifdef __CUDACC_RTC__
+    return {};
+#else
+    return {Tiling::of(problem, plan), problem.output, problem.float8,
+            getenv("EXP") ? atoi(getenv("EXP")) : 0};
+#endif
+  }
+
+  CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
+    const Tiles tiles(params.tiling);
+    const int warp = cutlass::canonical_warp_idx_sync();
+    if (warp <= kInputCount && cute::elect_one_sync()) {
+      if (warp < kInputCount) {
+        prefetch_descriptors(params.tiling.inputs.each[warp]);
+      } else {
+        shared.barriers.init(8 * tiles.cluster_size, kInputCount + Scales::kArrivals);
+      }
+    }
+    tiles.start();
+
+    const int warpgroup = cutlass::canonical_warp_group_idx();
+    if (warpgroup == 0) {
+      cutlass::arch::warpgroup_reg_dealloc<40>();
+      if (warp == kInputCount) {
+        produce_scales(params, tiles, shared);
+      } else if (cute::elect_one_sync()) {
+        tiles.produce(shared.stages, shared.barriers, warp);
+      }
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<232>();
+      consume(params, tiles, shared, warpgroup - 1, warp % 4);
+    }
+  }
+
+  CUTLASS_DEVICE static void produce_scales(const Params& params, const Tiles& tiles, SharedStorage& shared) {
+    Scales scales(params.float8, shared.scales, shared.barriers);
+    tiles.for_each([&](unsigned row, unsigned column, int k_tile, int k_step, bool) {
+      scales.take_rows(row, params.output.m - 1);
+      scales.feed(Finisher::places_of(params.output, 0, column), k_tile, k_step, params.tiling.k_tiles);
+    });
+    finish_copies();
+  }
+
+  CUTLASS_DEVICE static void consume(const Params& params, const Tiles& tiles, SharedStorage& shared,
+                                     int consumer, int warp) {
+    const Tiling& tiling = params.tiling;
+    Product product(shared.stages, shared.scales, shared.barriers, tiling.k_tiles, tiles.cluster_size);
+    wait_for_previous_kernel();
+    unsigned began = clock(), ending = 0;
+
+    for (int tile = tiles.first_tile; tile < tiling.order.count(); tile += tiling.clusters) {
+      const auto [row, column] = tiles.origin(tiling.order[tile]);
+      const int rows = params.output.m - int(row);
+      const TileShare<kSpans> share(consumer, rows);
+      if (share.is_idle() || rows <= 0 || column >= params.output.n) {
+        product.skip();
+        continue;
+      }
+      const Finisher finisher(params.output, params.float8, shared.finisher, {0, row, column, rows, 0}, share,
+                              warp);
+      typename Product::Sums sums = {};
+      product.run(share, sums);
+      ending -= clock();
+      finisher.finish(sums, tiling.k_tiles > StageCount::value ? params.experiment % 4 : 0);
+      ending += clock();
+    }
+    if (params.experiment >= 4 && blockIdx.x == 0 && threadIdx.x == 128) {
+      unsigned* o = static_cast<unsigned*>(params.output.y);
+      o[0] = clock() - began, o[1] = 0, o[2] = ending;
+    }
+  }
+};
+
+}  // namespace cutlass_glu::detail::sm90
