@@ -36,7 +36,7 @@ def is_offloaded(module: nn.Module) -> bool:
     return (hook := _device_hook(module)) is not None and bool(hook.offload)
 
 
-def _is_there(target: Any, device: torch.device) -> bool:
+def is_there(target: Any, device: torch.device) -> bool:
     if target == "cuda" or target == torch.device("cuda"):
         target = torch.cuda.current_device() if device.type == "cuda" else -1
     if type(target) is int:
@@ -44,18 +44,22 @@ def _is_there(target: Any, device: torch.device) -> bool:
     return target is None or torch.device(target) == device
 
 
-def is_idle(module: nn.Module, device: torch.device) -> bool:
-    """Whether the module's own `forward` does just what its class's does, to tensors on `device`."""
-    name = innermost_name(module)
-    if not is_bound(vars(module).get(name), module, type(module).forward):
-        return False
-    if name == "forward":
-        return True
+def has_idle_hook(module: nn.Module, device: torch.device) -> bool:
+    """Whether its `forward` is a hook that only calls `_old_forward`, for tensors on `device`."""
     return (
-        (hook := _device_hook(module)) is not None
+        innermost_name(module) != "forward"
+        and (hook := _device_hook(module)) is not None
         and not (hook.offload or hook.no_grad or hook.io_same_device)
         and all(
             home_of(getattr(one, "__func__", None)) == _HOME for one in (hook.pre_forward, hook.post_forward)
         )
-        and _is_there(hook.execution_device, device)
+        and is_there(hook.execution_device, device)
+    )
+
+
+def is_idle(module: nn.Module, device: torch.device) -> bool:
+    """Whether the module's own `forward` does just what its class's does, to tensors on `device`."""
+    name = innermost_name(module)
+    return is_bound(vars(module).get(name), module, type(module).forward) and (
+        name == "forward" or has_idle_hook(module, device)
     )

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from .._engine.padding import ALIGNMENT
 from .._reading.values import Bound, Held
 from .._torch import CHILDREN
-from . import lora
+from . import float8, lora
 from .expert_reader import WEIGHTS, Adapter, ExpertsPlan, ExpertsReader
-from .linears import HOOKED, NotPlainError, child_at, why_hooked
+from .linears import HOOKED, child_at, why_hooked
+from .weights import NotPlainError
 
 _HOME, _INNER, _SWAPPED = "peft.tuners.lora.layer", "base_layer", "_did_swap_in_out_features"
 # What a wrapper's forward goes through. Some releases lack some of these.
@@ -117,6 +118,8 @@ def _adapters(
 ) -> list[Adapter]:
     if not (names := lora.active_adapters(reader, wrapper)):
         return []
+    if plan.storages:
+        raise NotPlainError(float8.ADAPTED)
     if (target := reader.attribute(wrapper, "parameter_name")) not in WEIGHTS:
         raise NotPlainError(f"adapts {target}; leave that out of target_parameters")
     stack, is_flipped = reader.stacks[WEIGHTS.index(target)], _flips(reader, wrapper, plan)

@@ -3,7 +3,8 @@
 Its forward loops over data, so it cannot be read. A script knows what that does, and has only the gate read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -12,9 +13,11 @@ from torch import nn
 from .._reading.values import Held, MissingError, UnreadableError
 from .._spec.layer import DTYPES, autocast_dtype, is_dtensor
 from .._torch import CHILDREN, PARAMETERS
-from . import linears, steps
+from . import float8, float8_torchao, float8_transformers, linears, steps
+from .float8 import Scaled, Storage
 from .recognition import BlockReader, Projection
 from .tensors import Branch, Input, Tokens
+from .weights import NotPlainError, is_ordinary
 
 WEIGHTS, BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
 QUANTISED = "its weights are quantised or otherwise special; load the model unquantised to fuse it"
@@ -40,6 +43,7 @@ class ExpertsPlan(NamedTuple):
     leaves_autocast: bool
     path: steps.Path = ()  # To the set, from a wrapper of PEFT's.
     adapters: tuple[Adapter, ...] = ()
+    storages: tuple[Storage, ...] = ()  # Of both weights, if they are float8.
 
 
 def _adapted_weights(module: nn.Module) -> tuple[str, ...]:
@@ -59,6 +63,7 @@ class ExpertsReader(BlockReader):
         self.turn_to(self.block)
         self.adapted: tuple[str, ...] = ()
         self.stacks: list[Held] = []  # As in WEIGHTS and BIASES.
+        self.scaled: dict[str, Scaled] = {}  # Those of the weights that are float8.
 
     def turn_to(self, experts: Held) -> None:
         """The set is the block itself, unless PEFT has wrapped it."""
@@ -88,6 +93,13 @@ class ExpertsReader(BlockReader):
         self.refuse(reason)
         return UnreadableError()
 
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except NotPlainError as error:
+            raise self.refusal(f"it {error}") from None
+
     def setting(self, name: str, default: Any, owner: Held | None = None) -> Any:
         try:
             return self.attribute(owner or self.experts, name)
@@ -103,10 +115,20 @@ class ExpertsReader(BlockReader):
             found = self.attribute(self.experts, name)
         if not isinstance(found, Held):
             raise self.refusal(QUANTISED)
-        if not linears.is_ordinary(self, found, self.is_gathered):
+        is_torchaos = name in WEIGHTS and not self.adapted and float8_torchao.is_float8(self, found)
+        if not (is_torchaos or is_ordinary(self, found, self.is_gathered)):
             raise self.refusal(_SHARDED if is_dtensor(found.value) else QUANTISED)
-        if self.guard.same(f"{found.variable}.dtype") not in DTYPES:
-            raise self.refusal(QUANTISED)
+        with self._refusing():
+            if is_torchaos:
+                self.scaled[name] = float8_torchao.examine(self, found, name)
+            elif self.guard.same(f"{found.variable}.dtype") in DTYPES:
+                pass
+            elif name in WEIGHTS and float8_transformers.is_experts(self.type_of(self.experts)):
+                self.scaled[name] = float8_transformers.examine_stack(
+                    self, self.experts, name, found, self.is_gathered
+                )
+            else:
+                raise self.refusal(QUANTISED)
         return found
 
     def find_stacks(self, has_biases: bool) -> None:
@@ -116,10 +138,27 @@ class ExpertsReader(BlockReader):
             )
             if not self.adapted:
                 raise self.refusal("it has parametrizations other than PEFT's LoRA; remove them first")
+        self.scaled = {}
         self.stacks = [*map(self._stack, (*WEIGHTS, *BIASES * has_biases))]
 
+    def _unscaled(self) -> list[Held]:
+        return self.stacks[len(self.scaled) :]
+
+    def _check_float8(self, x: Input, is_transposed: bool) -> None:
+        if len(self.scaled) != len(WEIGHTS) or len({one.has_blocks for one in self.scaled.values()}) != 1:
+            raise self.refusal("its two weights are quantised in different ways; quantise both alike")
+        if is_transposed:
+            raise self.refusal(
+                "its float8 weights are stored transposed; load the model unquantised to fuse it"
+            )
+        with self._refusing():
+            for weight in self.scaled.values():
+                float8.check_input(weight, x.dtype, self.device())
+
     def _merged_width(self, is_transposed: bool) -> int:
-        up, down, *biases = map(self.shape_of, self.stacks)
+        up, down, *biases = [one.shape for one in self.scaled.values()] + [
+            *map(self.shape_of, self._unscaled())
+        ]
         if len(up) == len(down) == 3:
             up, down = ((e, n, k) if is_transposed else (e, k, n) for e, k, n in (up, down))
             count = self.setting("num_experts", up[0])
@@ -134,8 +173,12 @@ class ExpertsReader(BlockReader):
         """The set's own GEMMs may cast their input to the weight's dtype, and may follow autocast."""
         if self.kind_of_x != "dense" or len(x.surroundings.leading()) != 1:
             raise self.refusal("it is given no ordinary matrix of tokens; pass it x as [tokens, width]")
+        if self.scaled:  # Such GEMMs compute in x's dtype.
+            self._check_float8(x, is_transposed)
+            casts = autocasts = False
         width, target = self._merged_width(is_transposed), self.autocast if autocasts else None
-        dtype, *others = {autocast_dtype(stack.value.dtype, target) for stack in self.stacks}
+        given = [x.known_dtype()] * bool(self.scaled) + [stack.value.dtype for stack in self._unscaled()]
+        dtype, *others = {autocast_dtype(one, target) for one in given}
         if others:
             raise self.refusal("its weights and biases differ in dtype; cast them to one")
         if not casts and autocast_dtype(x.known_dtype(), target) != dtype:
@@ -152,6 +195,9 @@ class ExpertsReader(BlockReader):
         if not casts and autocast_dtype(result.known_dtype(), target) != dtype:
             raise UnreadableError(f"keeps the product wider than the {dtype} that the op gives")
         self.require_compiler(form := result.form)
+        if self.scaled:
+            with self._refusing():
+                float8.check_layout(self.scaled[WEIGHTS[0]], form.layout)
         return ExpertsPlan(
             form.activation,
             form.layout,
@@ -161,6 +207,7 @@ class ExpertsReader(BlockReader):
             has_biases=len(self.stacks) > len(WEIGHTS),
             dtype=None if x.dtype == dtype else dtype,
             leaves_autocast=autocast_dtype(dtype, self.autocast) != dtype,
+            storages=tuple(one.storage for one in self.scaled.values()),
         )
 
     # A script gives the plan itself.
@@ -169,5 +216,6 @@ class ExpertsReader(BlockReader):
         return out
 
     def _weights(self, plan: Any) -> str:
-        variables = [*(stack.variable for stack in self.stacks), "None", "None"]
+        variables = [one.expression for one in self.scaled.values()]
+        variables += [*(stack.variable for stack in self._unscaled()), "None", "None"]
         return "True" if self.adapted else ", ".join(variables[:4])

@@ -21,7 +21,7 @@ from .._ops.experts import run as run_experts
 from .._ops.plain import is_for_onnx
 from .._spec.layer import DTYPES, ORDINARY_TYPES, Layer
 from .._spec.routed import INDICES, Routed
-from . import checkpoints, expert_lora, lora, readings, tensor_parallel, tiling
+from . import checkpoints, expert_lora, float8, lora, readings, tensor_parallel, tiling
 from .expert_reader import BIASES, WEIGHTS, ExpertsPlan
 from .linears import child_at, is_shaped_like_a_glu
 from .readings import MEMORY
@@ -118,7 +118,10 @@ def _weights(block: nn.Module, plan: Plan) -> Sequence[Any]:
     linears = [child_at(block, path if names is None else (*path, "base_layer")) for path, names in pairs]
     gate, value = linears[plan.gate], None if plan.layout else linears[1 - plan.gate]
     down = child_at(block, plan.after[0][1]) if plan.has_down else None
-    (w, b), (v, c), last = ((one.weight, one.bias) if one else (None, None) for one in (gate, value, down))
+    (w, b), (v, c), last = (
+        (float8.weight_in(one, storage) if storage else one.weight, one.bias) if one else (None, None)
+        for one, storage in zip((gate, value, down), plan.storages or (None,) * 3, strict=True)
+    )
     return w, v, b, c, *last
 
 
@@ -144,6 +147,9 @@ def call(
     if plan is None:
         _decline(block, x, keyword, script)
         return None
+    # Float8 has no form in standard ops, and the library's own code may.
+    if plan.storages and (is_compiling() or is_tracing()) and is_for_onnx():
+        return None
     if plan.tiling and decided is None and tiling.applies(plan.tiling, x):
         return tiling.in_tiles(
             plan.tiling, x, partial(call, block, keyword=None, script=script, decided=plan)
@@ -154,6 +160,7 @@ def call(
     if (
         down is not None
         and is_compiling()
+        and not plan.storages  # The gate's kernel rounds y for a float8 down.
         and not gains_from_down(torch.is_grad_enabled(), source, down.shape[1])
     ):
         down = down_bias = None
@@ -232,10 +239,9 @@ def call_experts(
 
     if type(stacks) is not tuple:  # This also computes a parametrised weight.
         experts = child_at(block, plan.path)
-        stacks = [
-            getattr(experts, name) if plan.has_biases or name in WEIGHTS else None
-            for name in WEIGHTS + BIASES
-        ]
+        stacks = [float8.weight_in(experts, storage) for storage in plan.storages]
+        stacks = stacks or [getattr(experts, name) for name in WEIGHTS]
+        stacks += [getattr(experts, name) if plan.has_biases else None for name in BIASES]
     w, down, b, down_bias = stacks
     if plan.is_transposed:
         w, down = w.mT, down.mT

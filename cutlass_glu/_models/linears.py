@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,31 +10,46 @@ from torch import Tensor, nn
 
 from .._reading.values import Held
 from .._reading.with_torch import TorchReader
-from .._spec.layer import DTYPES, ORDINARY_TYPES, is_dtensor
+from .._spec.layer import DTYPES
 from .._torch import CHILDREN, LINEAR
-from . import accelerate
+from . import accelerate, float8_compressed, float8_torchao, float8_transformers
+from .float8 import Scaled
+from .weights import OFFLOADED, NotPlainError, is_ordinary, name_of
+
+if TYPE_CHECKING:
+    from .tensor_reader import TensorReader
 
 # Each reason ends with what a user can do about it.
 HOOKED = "has a hook, or a forward of its own; remove that, or move it to the block"
 REPLACED_FORWARD = "is of a class whose forward has been replaced; restore it"
-_OFFLOADED = "is offloaded; give the model more memory in its device_map or max_memory"
 _UNDER_DIFFUSERS = (
     "has a hook of diffusers', for layerwise casting or offloading; leave this block out of that"
 )
 _UNQUANTISED = "load the model unquantised, or leave these Linears out of what replaces them"
-
-
-class NotPlainError(Exception):
-    """Calling the module may do more than `F.linear`. The text goes on from the module's name."""
+_OTHER_RECIPES = {
+    "transformers.integrations.fbgemm_fp8.FbgemmFp8Linear": (
+        "bounds the largest value of x as fbgemm does, and the op does not; "
+        "quantise the model with FineGrainedFP8Config or torchao instead"
+    ),
+    "torchao.float8.float8_linear.Float8Linear": (
+        "trains its weight through float8, and the op gives such a weight no gradient; "
+        "leave it out of convert_to_float8_training"
+    ),
+    "peft.tuners.lora.torchao.TorchaoLoraLinear": (
+        "has LoRA adapters, which no kernel takes beside a quantised weight; "
+        "merge them, or adapt other modules"
+    ),
+}
 
 
 class Linear(NamedTuple):
     out_features: int
-    dtypes: frozenset[torch.dtype]  # Of the weight and the bias.
+    dtypes: frozenset[torch.dtype]  # Of the bias, and of the weight unless that is float8.
     variables: tuple[str, str] = ("None", "None")  # The guard's, for those two.
     adapters: tuple[str, ...] | None = None  # The active ones, of a LoRA layer.
     # Each adapter's dtype, or None if its lora_A must be called.
     joinable: frozenset[torch.dtype | None] = frozenset()
+    scaled: Scaled | None = None  # The weight, if it is float8.
 
     def has_bias(self) -> bool:
         return self.variables[1] != "None"
@@ -86,7 +101,7 @@ def is_shaped_like_a_glu(block: nn.Module) -> bool:
 
 def _why_hooked(module: nn.Module) -> str:
     if accelerate.is_offloaded(module):
-        return _OFFLOADED
+        return OFFLOADED
     return _UNDER_DIFFUSERS if "_diffusers_hook" in vars(module) else HOOKED
 
 
@@ -95,16 +110,26 @@ def why_hooked(reader: TorchReader, module: Held) -> str:
     return reason
 
 
-def is_ordinary(reader: TorchReader, tensor: Held, takes_dtensors: bool = False) -> bool:
-    is_known = reader.type_of(tensor) in ORDINARY_TYPES or (takes_dtensors and is_dtensor(tensor.value))
-    return is_known and reader.guard.same(f"{tensor.variable}.layout") is torch.strided
+def _is_known(kind: type) -> bool:
+    return kind is nn.Linear or name_of(kind) in float8_transformers.LINEARS
 
 
-def examine_unhooked(reader: TorchReader, module: Held, takes_dtensors: bool) -> Linear:
+def _contents(reader: "TensorReader", module: Held, takes_dtensors: bool) -> tuple[Any, Any, Scaled | None]:
+    """Its weight and its bias, and that weight again if it is float8."""
+    weight, bias = (reader.attribute(module, name) for name in ("weight", "bias"))
+    if reader.type_of(module) is not nn.Linear:
+        return weight, bias, float8_transformers.examine_linear(reader, module, weight, takes_dtensors)
+    is_float8 = float8_torchao.is_float8(reader, weight)
+    return weight, bias, float8_torchao.examine(reader, weight, "weight") if is_float8 else None
+
+
+def examine_unhooked(reader: "TensorReader", module: Held, takes_dtensors: bool) -> Linear:
     """All but its hooks."""
-    if (kind := reader.type_of(module)) is not nn.Linear:
-        raise NotPlainError(f"is a {kind.__module__}.{kind.__name__}, not a plain Linear; {_UNQUANTISED}")
-    if reader.is_rerouted(module):
+    if not _is_known(kind := reader.type_of(module)):
+        name = name_of(kind)
+        raise NotPlainError(_OTHER_RECIPES.get(name, f"is a {name}, not a plain Linear; {_UNQUANTISED}"))
+    is_compressed = reader.is_rerouted(module)
+    if is_compressed and not (kind is nn.Linear and float8_compressed.has_its_forward(reader, module)):
         raise NotPlainError(why_hooked(reader, module))
     if not reader.has_stock_forward(module):
         raise NotPlainError(REPLACED_FORWARD)
@@ -112,19 +137,27 @@ def examine_unhooked(reader: TorchReader, module: Held, takes_dtensors: bool) ->
     if not guard.test(f"{guard.constant(vars(F))}['linear'] is {guard.constant(LINEAR)}"):
         raise NotPlainError("calls an F.linear that has been replaced; restore it")
 
-    weight, bias = (reader.attribute(module, name) for name in ("weight", "bias"))
-    tensors = [weight] if bias is None else [weight, bias]
+    weight, bias, scaled = (
+        float8_compressed.examine(reader, module)
+        if is_compressed
+        else _contents(reader, module, takes_dtensors)
+    )
+    tensors = [weight] * (scaled is None) + [bias] * (bias is not None)
     if all(isinstance(tensor, Held) and is_ordinary(reader, tensor, takes_dtensors) for tensor in tensors):
         dtypes = frozenset(guard.same(f"{tensor.variable}.dtype") for tensor in tensors)
-        shape = reader.shape_of(weight)
+        shape = scaled.shape if scaled else reader.shape_of(weight)
         if dtypes <= {*DTYPES} and len(shape) == 2 and (bias is None or reader.shape_of(bias) == shape[:1]):
-            return Linear(shape[0], dtypes, (weight.variable, "None" if bias is None else bias.variable))
+            variables = (
+                scaled.expression if scaled else weight.variable,
+                "None" if bias is None else bias.variable,
+            )
+            return Linear(shape[0], dtypes, variables, scaled=scaled)
     raise NotPlainError(f"has a quantised or otherwise special weight; {_UNQUANTISED}")
 
 
-def examine(reader: TorchReader, module: Held, takes_dtensors: bool = False) -> Linear:
+def examine(reader: "TensorReader", module: Held, takes_dtensors: bool = False) -> Linear:
     """Raises NotPlainError."""
-    if reader.type_of(module) is nn.Linear and reader.has_hooks(module):
+    if _is_known(reader.type_of(module)) and reader.has_hooks(module):
         raise NotPlainError(HOOKED)
     return examine_unhooked(reader, module, takes_dtensors)
 

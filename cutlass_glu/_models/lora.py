@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from .._engine.padding import ALIGNMENT
 from .._reading.values import Held, MissingError
-from .._reading.with_torch import TorchReader
 from .._spec.layer import autocast_dtype, autocast_target
 from .._torch import is_any_autocast_on
-from . import linears
-from .linears import REPLACED_FORWARD, Linear, NotPlainError, child_at
+from . import float8, linears
+from .linears import REPLACED_FORWARD, Linear, child_at
+from .tensor_reader import TensorReader
+from .weights import NotPlainError
 
 _MERGE = "for inference, merge it; to train, use plain LoRA"
 
@@ -23,11 +24,11 @@ class NeedsAutocastError(NotPlainError):
     pass
 
 
-def _part(reader: TorchReader, layer: Held, table: str, adapter: str) -> Any:
+def _part(reader: TensorReader, layer: Held, table: str, adapter: str) -> Any:
     return reader.operate("getitem", reader.attribute(layer, table), adapter)
 
 
-def _check_adapter(reader: TorchReader, layer: Held, name: str, is_gathered: bool) -> Linear:
+def _check_adapter(reader: TensorReader, layer: Held, name: str, is_gathered: bool) -> Linear:
     if reader.truth(reader.is_in(name, reader.attribute(layer, "lora_variant"))):
         variant = reader.type_of(_part(reader, layer, "lora_variant", name)).__name__
         raise NotPlainError(f"has a LoRA variant that is not fused ({variant}); {_MERGE}")
@@ -38,12 +39,14 @@ def _check_adapter(reader: TorchReader, layer: Held, name: str, is_gathered: boo
         second = linears.examine(reader, _part(reader, layer, "lora_B", name), is_gathered)
     except NotPlainError as error:
         raise NotPlainError(f"has an adapter whose lora_B {error}") from None
+    if second.scaled:
+        raise NotPlainError(f"has an adapter whose lora_B is float8; {_MERGE}")
     if second.has_bias():
         raise NotPlainError(f"has an adapter whose lora_B has a bias; {_MERGE}")
     return second
 
 
-def active_adapters(reader: TorchReader, layer: Held) -> tuple[str, ...]:
+def active_adapters(reader: TensorReader, layer: Held) -> tuple[str, ...]:
     """Those that its next call applies. Raises NotPlainError, as the other checks here do."""
     is_off, is_merged = (
         reader.truth(reader.attribute(layer, name)) for name in ("disable_adapters", "merged")
@@ -65,7 +68,7 @@ def check_range(own: torch.dtype, narrow: torch.dtype, autocast: torch.dtype | N
         )
 
 
-def examine(reader: TorchReader, layer: Held, autocast: torch.dtype | None, is_gathered: bool) -> Linear:
+def examine(reader: TensorReader, layer: Held, autocast: torch.dtype | None, is_gathered: bool) -> Linear:
     if reader.is_hooked(layer):  # That is also how a batch with mixed adapters is routed.
         raise NotPlainError(linears.why_hooked(reader, layer))
     if not reader.has_stock_forward(layer):
@@ -76,6 +79,8 @@ def examine(reader: TorchReader, layer: Held, autocast: torch.dtype | None, is_g
         raise NotPlainError("is from a peft before 0.16; upgrade peft") from None
     base = linears.examine(reader, reader.attribute(layer, "base_layer"), is_gathered)
     names = active_adapters(reader, layer)
+    if names and base.scaled:
+        raise NotPlainError(float8.ADAPTED)
     for name in names:
         (own,) = _check_adapter(reader, layer, name, is_gathered).dtypes
         check_range(own, min(base.dtypes, key=lambda dtype: torch.finfo(dtype).max), autocast)
@@ -83,7 +88,7 @@ def examine(reader: TorchReader, layer: Held, autocast: torch.dtype | None, is_g
     return base._replace(adapters=names, joinable=joinable)
 
 
-def plain_factors(reader: TorchReader, layer: Held, name: str, is_gathered: bool) -> list[Held]:
+def plain_factors(reader: TensorReader, layer: Held, name: str, is_gathered: bool) -> list[Held]:
     """The weights of lora_A and lora_B, for an adapter that is no more than their scaled product."""
     _check_adapter(reader, layer, name, is_gathered)
     if _joinable_dtype(reader, layer, name, is_gathered) is None:
@@ -91,12 +96,14 @@ def plain_factors(reader: TorchReader, layer: Held, name: str, is_gathered: bool
     return [reader.attribute(_part(reader, layer, table, name), "weight") for table in ("lora_A", "lora_B")]
 
 
-def _joinable_dtype(reader: TorchReader, layer: Held, name: str, is_gathered: bool) -> torch.dtype | None:
+def _joinable_dtype(reader: TensorReader, layer: Held, name: str, is_gathered: bool) -> torch.dtype | None:
     """The dtype of lora_A, if x reaches it without dropout and its call is only a GEMM."""
     first, dropout = (_part(reader, layer, table, name) for table in ("lora_A", "lora_dropout"))
     try:
         linear = linears.examine(reader, first, is_gathered)
     except NotPlainError:
+        return None
+    if linear.scaled:
         return None
     is_identity = reader.type_of(dropout) is nn.Identity and reader.has_stock_forward(dropout)
     return (

@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._reading.with_torch import home_of
 from .._torch import without_function_modes
-from . import accelerate, transformers
+from . import accelerate, float8, transformers
 from .classes import (
     RECOMPUTE,
     Patched,
@@ -48,17 +48,18 @@ def _blocks(model: nn.Module) -> list[tuple[str, nn.Module]]:
     ]
 
 
-def _first_or_default(module: nn.Module) -> Tensor:
+def _kind_of_x(module: nn.Module, usual: torch.dtype) -> tuple[torch.dtype, torch.device]:
+    """That of its weights. Beside quantised ones, x has the model's `usual` dtype."""
+    if (quantised := next((one for one in module.parameters() if one.dtype.itemsize == 1), None)) is not None:
+        return usual, quantised.device
     weight = first_weight(module)
-    return torch.empty(0, dtype=torch.float32, device="cpu") if weight is None else weight
+    return (torch.float32, torch.device("cpu")) if weight is None else (weight.dtype, weight.device)
 
 
-def _likely_inputs(block: nn.Module) -> list[Tensor]:
+def _likely_inputs(block: nn.Module, usual: torch.dtype) -> list[Tensor]:
     """For each Linear, x as it might take it. It has no tokens, and only its kind is ever looked at."""
-    kinds: dict[tuple[int, torch.dtype, torch.device], None] = {}
-    for linear in own_linears(block, unwraps=True):
-        like = _first_or_default(linear)
-        kinds[vars(linear)["in_features"], like.dtype, like.device] = None
+    linears = own_linears(block, unwraps=True)
+    kinds = dict.fromkeys((vars(linear)["in_features"], *_kind_of_x(linear, usual)) for linear in linears)
     return [
         torch.empty(*[0] * (rank - 1), max(width, 0), dtype=dtype, device=device)
         for rank in (3, 2, 4)
@@ -76,15 +77,15 @@ def _gathered_by_fsdp(model: nn.Module) -> set[int]:
     return gathered
 
 
-def _rehearse(block: nn.Module, is_gathered: bool, kept: set[Reading]) -> Reading | None:
+def _rehearse(block: nn.Module, is_gathered: bool, usual: torch.dtype, kept: set[Reading]) -> Reading | None:
     """What the block's next call would decide. `kept` holds the readings, so that like blocks find them."""
     if transformers.uses_interface(type(experts := innermost(block))):
-        like = _first_or_default(experts)
-        x = torch.empty(0, 0, dtype=like.dtype, device=like.device)
+        dtype, device = _kind_of_x(experts, usual)
+        x = torch.empty(0, 0, dtype=dtype, device=device)
         kept.add(found := reading_of(block, x, "", read_experts, is_gathered))
         return found
     readings = []
-    for x in _likely_inputs(block):
+    for x in _likely_inputs(block, usual):
         readings.append(found := reading_of(block, x, None, read_forward, is_gathered))
         kept.add(found)
         # Go on only if the block cannot take such an x. Else the report would be untrue of the usual one.
@@ -139,14 +140,16 @@ def _is_ligers(block: nn.Module) -> bool:
     return home_of(getattr(forward, "__func__", forward)).startswith("liger_kernel.")
 
 
-def _patch_block(block: nn.Module, is_gathered: bool, recompute: bool, kept: set[Reading]) -> str | None:
+def _patch_block(
+    block: nn.Module, is_gathered: bool, usual: torch.dtype, recompute: bool, kept: set[Reading]
+) -> str | None:
     """Why it is not fused: None if it is, and an empty text if it has no gate of its own."""
     if is_wrapper(type(block)) and not isinstance(innermost(block), Patched):  # The set has the reason.
         _restore(block)
         return ""
     if isinstance(block, Patched):
         vars(block).update({RECOMPUTE: True}) if recompute else vars(block).pop(RECOMPUTE, None)
-    reading = _rehearse(block, is_gathered, kept)
+    reading = _rehearse(block, is_gathered, usual, kept)
     if reading is None or not (reading.plan or reading.awaits_autocast):
         _restore(block)
         if calls_our_experts(block):  # It is left out, as `Experts` is.
@@ -160,7 +163,7 @@ def _patch_block(block: nn.Module, is_gathered: bool, recompute: bool, kept: set
         return "" if reading.wraps_a_block else _LIGERS if _is_ligers(block) else obstacle
     if not isinstance(block, Patched):
         _set_class(block, patched_class(type(block)))
-        return _patch_block(block, is_gathered, recompute, kept)  # A guard is for one class.
+        return _patch_block(block, is_gathered, usual, recompute, kept)  # A guard is for one class.
     vars(block)[MEMORY] = Memory() if is_gathered else Memory(reading)
     return "" if reading.wraps_a_block else reading.reason or why_watched()
 
@@ -179,10 +182,11 @@ def patch(model: nn.Module, recompute: bool = False) -> Report:
     report, blocks = Report(), _blocks(model)
     kept: set[Reading] = set()
     with _lock, without_function_modes():
-        gathered = _gathered_by_fsdp(model)
+        gathered, usual = _gathered_by_fsdp(model), float8.activation_dtype(model)
         # Children first, since a module around a patched block may be fused with it.
         reasons = [
-            _patch_block(block, id(block) in gathered, recompute, kept) for _, block in reversed(blocks)
+            _patch_block(block, id(block) in gathered, usual, recompute, kept)
+            for _, block in reversed(blocks)
         ]
         for (name, block), reason in zip(blocks, reversed(reasons), strict=True):
             if reason is None and not is_wrapper(type(block)):  # The report names the set inside it.

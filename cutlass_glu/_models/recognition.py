@@ -22,13 +22,15 @@ from .._reading.values import (
 from .._reading.with_torch import TorchReader
 from .._spec.layer import autocast_dtype
 from .._torch import BUFFERS, CHILDREN, PARAMETERS
-from . import linears, lora, steps, tensor_parallel
-from .linears import Linear, NotPlainError, is_lora, linears_in, looks_linear, wraps_one_linear
+from . import float8, linears, lora, steps, tensor_parallel
+from .float8 import Storage
+from .linears import Linear, is_lora, linears_in, looks_linear, wraps_one_linear
 from .steps import Path, Step
 from .tensors import COUNTS_TOKENS, Branch, Input, Result, Tokens, Traced
 from .terms import Columns, Form
 from .tiling import Tiling
 from .tiling_reader import RESHAPES_TOKENS, Flat, Tile, TilingReader
+from .weights import NotPlainError, is_ordinary
 
 Script: TypeAlias = Callable[["BlockReader", Held, Input], Any]  # Reads a block's code, to its result.
 
@@ -51,6 +53,7 @@ class Plan(NamedTuple):
     recomputes: bool
     has_down: bool  # Whether the first step after the GLU calls a Linear that the op can take.
     tiling: Tiling | None = None  # Where it applies, all of the above is done to each tile in place of x.
+    storages: tuple[Storage | None, ...] = ()  # Of w, v and down, if they are float8.
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,6 +96,11 @@ def _moves_back(y: Any, like: Any) -> bool:
     return isinstance(y, Result) and not y.knows_device and isinstance(like, Input)
 
 
+def _kind(linear: Linear) -> bool | None:
+    """One kernel takes weights of one kind: not float8, or float8 with or without blocks."""
+    return linear.scaled.has_blocks if linear.scaled else None
+
+
 def _narrow(result: Result) -> Result:
     if result.is_wider:
         raise UnreadableError(f"keeps the product wider than the {result.layer_dtype} that the op gives")
@@ -131,7 +139,7 @@ class BlockReader(TilingReader):
         for child in unread:
             reader = TorchReader(self.guard)
             reader.names, reader.is_idle = self.names, self.is_idle
-            if not (is_lora(self.type_of(child)) and self._computes_in(child, counts_adapted=True)):
+            if not (is_lora(self.type_of(child)) and self._computes_in(self._plain(child, True))):
                 reader.call(child, (Symbol(),), {})
             if reader.objection:
                 raise UnreadableError(f"reads {label} after it calls {child.label}, which could change that")
@@ -171,7 +179,7 @@ class BlockReader(TilingReader):
             if isinstance(item, Input) and item.steps in ((), self.before):
                 self.takes_all_of_x |= not isinstance(item, Tile)
                 return "given", steps.SOURCE if item.steps else steps.X
-            if isinstance(item, Held) and linears.is_ordinary(self, item):
+            if isinstance(item, Held) and is_ordinary(self, item):
                 return "tensor", self._path(item)
             parts = [*item] if type(item) in (tuple, list) else [item]
             if not all(type(part) in (int, float, bool, str, type(None)) for part in parts):
@@ -220,6 +228,18 @@ class BlockReader(TilingReader):
                 return linears.examine_unhooked(self, module, takes_dtensors=True), style
         return linears.examine(self, module, self.is_gathered), None
 
+    def _given(self, linear: Linear, dtype: torch.dtype | None) -> Linear:
+        """A float8 Linear computes in x's `dtype`, whatever autocast says. Raises NotPlainError."""
+        if not linear.scaled:
+            return linear
+        float8.check_input(linear.scaled, dtype, self.device())
+        assert dtype is not None
+        if self._dtype_of(dtype) != dtype:
+            raise NotPlainError(
+                f"has float8 weights, which ignore autocast; turn that off, or set it to {dtype}"
+            )
+        return linear._replace(dtypes=linear.dtypes | {dtype})
+
     def project(self, module: Held, x: Input) -> Branch:
         try:
             self.observe(module.label)
@@ -234,6 +254,7 @@ class BlockReader(TilingReader):
         self.takes_all_of_x |= not isinstance(x, Tile)
         try:
             linear, style = self._examine(module)
+            linear = self._given(linear, x.dtype)
         except NotPlainError as error:
             self.awaits_autocast |= isinstance(error, lora.NeedsAutocastError) and not self.objection
             self.refuse(f"{'.'.join(path)} {error}")
@@ -247,7 +268,7 @@ class BlockReader(TilingReader):
                 f"{'.'.join(path)} is given an x of another dtype than its own; cast x, or use autocast"
             )
         is_taken = {"dense": True, "distributed": style and not before, "jagged": not (is_adapted or before)}
-        if not is_taken[self.kind_of_x]:
+        if not is_taken[self.kind_of_x] or (linear.scaled and (style or self.kind_of_x != "dense")):
             self.refuse(f"it is given no ordinary tensor; {WRITE_IT_OUT}")
         if style:  # Its hooks may gather tokens, or leave this process some of the columns.
             rank = len(surroundings.leading()) + 1
@@ -283,16 +304,20 @@ class BlockReader(TilingReader):
         is_leaf = is_torchs and not self.guard.test(self.table(module, CHILDREN).variable)
         return is_leaf and not self.is_hooked(module) and self.has_stock_forward(module)
 
-    def _computes_in(self, module: Held, counts_adapted: bool) -> torch.dtype | None:
-        """The dtype of a Linear that nothing has changed, and None for any other module."""
+    def _plain(self, module: Held, counts_adapted: bool) -> Linear | None:
+        """None unless it is a Linear that nothing has changed."""
         try:
             is_adapted = counts_adapted and is_lora(self.type_of(module))
-            linear = (
-                self._examine(module)[0] if is_adapted else linears.examine(self, module, self.is_gathered)
-            )
+            return self._examine(module)[0] if is_adapted else linears.examine(self, module, self.is_gathered)
         except NotPlainError:
             return None
-        dtypes = {*map(self._dtype_of, linear.dtypes)}
+
+    def _computes_in(self, linear: Linear | None, given: torch.dtype | None = None) -> torch.dtype | None:
+        """None if that is not known. For a float8 Linear it takes the dtype that it is `given`."""
+        try:
+            dtypes = {*map(self._dtype_of, self._given(linear, given).dtypes)} if linear else set()
+        except NotPlainError:
+            return None
         return dtypes.pop() if len(dtypes) == 1 else None
 
     def follow(self, module: Held, y: Any) -> Any:
@@ -302,17 +327,15 @@ class BlockReader(TilingReader):
         if isinstance(result, Input):
             self.unread += [] if is_quiet else [module]
             return result
-        dtype = None if self.unread else self._computes_in(module, result.is_wider)
+        linear = None if self.unread else self._plain(module, result.is_wider)
+        is_quiet |= linear is not None and linear.adapters is None
+        dtype, first = self._computes_in(linear, result.dtype), self.projections[0]
         if dtype == result.layer_dtype and self.autocast:  # That rounds a wider y as the op does.
             is_undone = is_quiet and result.steps[:-1] == (("cast", torch.float32),)
             result = replace(result, steps=result.steps[is_undone:], is_wider=False)
-        if (
-            is_quiet
-            and dtype == result.layer_dtype
-            and len(result.steps) == 1
-            and not self.projections[0].style
-        ):
-            self.down = linears.examine(self, module, self.is_gathered)
+        is_next = is_quiet and dtype == result.layer_dtype and len(result.steps) == 1 and not first.style
+        if is_next and linear and _kind(linear) == _kind(first.linear):
+            self.down = linear
         self.unread += [] if is_quiet else [module]
         return replace(_narrow(result), dtype=dtype) if dtype else _narrow(result).unknown()
 
@@ -388,13 +411,28 @@ class BlockReader(TilingReader):
         is_parallel, has_down = first.style is not None, self.down is not None
         return Plan(
             paths, adapters, joins, is_parallel, *result.form, before, result.steps, self.recomputes, has_down
-        )._replace(tiling=tiling)
+        )._replace(tiling=tiling, storages=self._storages(result.form))
+
+    def _linears(self, gate: int, layout: str | None) -> tuple[Linear | None, ...]:
+        """Those that hold w, v and down."""
+        return self.projections[gate].linear, None if layout else self.projections[1 - gate].linear, self.down
+
+    def _storages(self, form: Form) -> tuple[Storage | None, ...]:
+        first, last = self.projections[0], self.projections[-1]
+        if _kind(first.linear) != _kind(last.linear):
+            self.refuse("its two projections are quantised in different ways; quantise both alike")
+        if not first.linear.scaled:
+            return ()
+        try:
+            float8.check_layout(first.linear.scaled, form.layout)
+        except NotPlainError as error:
+            self.refuse(f"{'.'.join(first.path)} {error}")
+        found = self._linears(form.gate, form.layout)
+        return tuple(one.scaled.storage if one and one.scaled else None for one in found)
 
     def _weights(self, plan: Plan) -> str:
-        gate, value = self.projections[plan.gate], None if plan.layout else self.projections[1 - plan.gate]
         (w, b), (v, c), down = (
-            one.variables if one else ("None", "None")
-            for one in (gate.linear, value and value.linear, self.down)
+            one.variables if one else ("None", "None") for one in self._linears(plan.gate, plan.layout)
         )
         return ", ".join((w, v, b, c, *down))
 

@@ -11,7 +11,7 @@ from .._reading.values import Held, Symbol, Unknown, UnreadableError, leaves, so
 from .._reading.with_torch import TorchReader
 from .._spec.layer import ORDINARY_TYPES, autocast_target
 from .._torch import JaggedTensor, is_any_autocast_on
-from . import accelerate, tensor_rules
+from . import accelerate, float8_torchao, tensor_rules
 from .tensors import COUNTS_TOKENS, Count, Input, Result, Surroundings, Tokens, Traced
 from .terms import Columns
 
@@ -35,6 +35,14 @@ class TensorReader(TorchReader):
         self.kind_of_x = "dense"
         self.has_gate = False  # Whether two projections were multiplied.
         self.is_idle = partial(_is_idle, guard, call_guard)
+
+    def device(self) -> torch.device:
+        """x's."""
+        device: torch.device = self.call_guard.equal("x.device")
+        return device
+
+    def has_plain_facts(self, tensor: Held) -> bool:
+        return float8_torchao.is_float8(self, tensor) or super().has_plain_facts(tensor)
 
     def read_input(self) -> Input:
         guard = self.call_guard

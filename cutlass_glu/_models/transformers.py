@@ -3,6 +3,7 @@
 A decorator gives a set of experts some flags, and a forward that looks its implementation up by name.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,16 +17,14 @@ from torch import Tensor, nn
 from .._ops.imports import after_import
 from .._reading.values import Bound, Captured, Held
 from .._reading.with_torch import home_of, name_in_torch
-from . import fusion
+from . import float8_transformers, fusion
 from .expert_reader import BIASES, WEIGHTS, ExpertsPlan, ExpertsReader
 from .tensors import Branch, Input
 
 NAME = "cutlass_glu"  # Of our implementation.
 _HOME = "transformers.integrations.moe"
-_TABLES = {
-    _HOME: "ALL_EXPERTS_FUNCTIONS",
-    "transformers.integrations.finegrained_fp8": "ALL_FP8_EXPERTS_FUNCTIONS",
-}
+_FLOAT8_HOME = float8_transformers.HOME
+_TABLES = {_HOME: "ALL_EXPERTS_FUNCTIONS", _FLOAT8_HOME: "ALL_FP8_EXPERTS_FUNCTIONS"}
 # Those that the flags and `_apply_gate` define: whether each casts x to the weights, and follows autocast.
 _IMPLEMENTATIONS = {
     "grouped_mm_experts_forward": (True, False),
@@ -56,8 +55,9 @@ _USUAL_LOOP = {
 
 
 def uses_interface(kind: type) -> bool:
-    """Also if a subclass has a forward of its own."""
-    return any(home_of(vars(base).get("forward")) == _HOME for base in kind.__mro__)
+    """Also if a subclass has a forward of its own. `FP8Experts` is decorated only once a model is loaded."""
+    is_decorated = any(home_of(vars(base).get("forward")) == _HOME for base in kind.__mro__)
+    return is_decorated or float8_transformers.is_experts(kind)
 
 
 def _read_flags(reader: ExpertsReader) -> None:
@@ -113,9 +113,30 @@ def _read_loop(reader: ExpertsReader, x: Input, loop: Held) -> ExpertsPlan:
     return reader.plan(x, gate, is_transposed="linear" not in names, casts=False, autocasts=True)
 
 
+def _read_float8(reader: ExpertsReader, x: Input, name: str) -> ExpertsPlan:
+    """`FP8Experts`' own loop, or an implementation of its table's."""
+    if name == "eager":
+        linear = reader.attribute(reader.experts, "linear")
+        if not (isinstance(linear, Bound) and reader.is_written_in(linear.function, _FLOAT8_HOME)):
+            raise reader.refusal("its method linear has been replaced; restore it")
+    if not reader.scaled:
+        raise reader.refusal("it is an FP8Experts whose weights are not float8; load the model unquantised")
+    return _plan(reader, x, casts=False, autocasts=False)
+
+
+def _undecorated(reader: ExpertsReader, forward: Any) -> Any:
+    """Loading a model decorates `FP8Experts` once more for each of its layers."""
+    if not (isinstance(forward, Held) and home_of(forward.value) == _HOME):
+        return forward
+    inner = inspect.unwrap(reader.guard.same(forward.variable), stop=lambda one: home_of(one) != _HOME)
+    return reader.held(inner, forward.label)
+
+
 def _implementation(reader: ExpertsReader, forward: Any) -> tuple[Any, Any]:
     """What the decorator's forward would call, and its name."""
     function = forward.function if isinstance(forward, Bound) else None
+    if isinstance(function, Held) and reader.is_written_in(function, _FLOAT8_HOME):
+        return function, "eager"
     if not (isinstance(function, Held) and reader.is_written_in(function, _HOME)):
         raise reader.refusal(f"its class has a forward of its own, which cannot be read; {reader.advice}")
     code = function.value.__code__
@@ -133,7 +154,7 @@ def _implementation(reader: ExpertsReader, forward: Any) -> tuple[Any, Any]:
             raise reader.refusal("get_interface has been replaced in transformers; restore it")
     name = reader.attribute(reader.attribute(reader.experts, "config"), "_experts_implementation")
     if name is None or (name == "eager" and not _is_registered(reader, interface, name)):
-        return captured("original_forward"), "eager"
+        return _undecorated(reader, captured("original_forward")), "eager"
     return reader.operate("getitem", interface, name), name
 
 
@@ -153,10 +174,14 @@ def read_experts(reader: ExpertsReader, forward: Any, x: Input) -> ExpertsPlan:
             raise reader.refusal("it is given keywords that its implementation lacks; pass those by position")
         if home == __name__:
             return _plan(reader, x, casts=True, autocasts=True)
-        if home == _HOME and code.co_name in _IMPLEMENTATIONS:
+        if home == _FLOAT8_HOME and code.co_name in ("forward", *float8_transformers.IMPLEMENTATIONS):
+            return _read_float8(reader, x, name)
+        if reader.scaled and float8_transformers.is_experts(reader.type_of(reader.experts)):
+            pass  # Only its own table's implementations know its scales.
+        elif home == _HOME and code.co_name in _IMPLEMENTATIONS:
             _require_stock(reader, function)
             return _plan(reader, x, *_IMPLEMENTATIONS[code.co_name])
-        if name == "eager":
+        elif name == "eager":
             return _read_loop(reader, x, function)
     raise reader.refusal(f"its experts_implementation is {name!r}, which may compute otherwise; {_SWITCH}")
 

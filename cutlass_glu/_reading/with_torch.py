@@ -114,12 +114,17 @@ class TorchReader(Reader):
         assert attributes is not None
         return self.guard.fetch(f"{attributes.variable}[{name!r}]", module.label)
 
+    def has_plain_facts(self, tensor: Held) -> bool:
+        """Whether asking for its dtype or its shape runs none of the user's code."""
+        kind = self.type_of(tensor)
+        return kind is Tensor or (
+            getattr(self.member(kind, "__torch_function__"), "value", None) is _torch.NO_TORCH_FUNCTION
+        )
+
     def real_attribute(self, owner: Held | Super, name: str) -> Any:
-        if isinstance(owner, Super) or not issubclass(kind := self.type_of(owner), Tensor):
+        if isinstance(owner, Super) or not issubclass(self.type_of(owner), Tensor):
             return super().real_attribute(owner, name)
-        if kind is Tensor or getattr(self.member(kind, "__torch_function__"), "value", None) is (
-            _torch.NO_TORCH_FUNCTION
-        ):
+        if self.has_plain_facts(owner):
             if name in _TENSOR_FACTS:
                 return self.read(f"{owner.variable}.{name}", f"{owner.label}.{name}")
             if name == "shape":
@@ -138,7 +143,7 @@ class TorchReader(Reader):
 
     def is_rerouted(self, module: Held) -> bool:
         """Whether calling it runs anything but its hooks and its class's forward."""
-        kind, attributes = self.type_of(module), self.dict_of(module)
+        attributes = self.dict_of(module)
         self.names.add("forward")
         return (
             attributes is None
@@ -146,8 +151,12 @@ class TorchReader(Reader):
                 self.guard.test(f"'forward' in {attributes.variable}")
                 and not (self.is_idle and self.is_idle(module))
             )
-            or not all(self._is_modules_own(self.member(kind, name)) for name in ("__call__", _torch.CALL))
+            or not self.has_stock_call(module)
         )
+
+    def has_stock_call(self, module: Held) -> bool:
+        kind = self.type_of(module)
+        return all(self._is_modules_own(self.member(kind, name)) for name in ("__call__", _torch.CALL))
 
     def is_hooked(self, module: Held) -> bool:
         return self.has_hooks(module) or self.is_rerouted(module)

@@ -351,7 +351,7 @@ def float8_experts(like):
 
 def test_float8_experts_get_their_librarys_default(monkeypatch):
     experts, table = float8_experts(experts_of(implementation="cutlass_glu"))
-    assert "quantised" in patch(experts).skipped[""]
+    assert "each 8 x 8 weights" in patch(experts).skipped[""]
     monkeypatch.setitem(table._local_mapping, "auto" if "auto" in table else "grouped_mm", lambda *args: args)
     given = tokens(dtype=torch.bfloat16)
     assert experts(*given) == (experts, *given)
