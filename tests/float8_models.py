@@ -153,7 +153,13 @@ def with_torchaos_twin(model, twin):
 
 def from_torchao(family="llama", block=ROWS, device="cpu", config=None):
     config, source = config or torchao_config(block), _source(family)
-    recipe = transformers.TorchAoConfig(config, modules_to_not_convert=["lm_head", "self_attn"])
+    recipe = transformers.TorchAoConfig(
+        config,
+        modules_to_not_convert=[
+            "lm_head",
+            *(name for name, _ in source.named_modules() if "self_attn" in name),
+        ],
+    )
     with TemporaryDirectory() as first, TemporaryDirectory() as second, torchao_anywhere():
         source.save_pretrained(first)
         model = _load(first, dtype=torch.bfloat16, device_map=device, quantization_config=recipe)

@@ -34,6 +34,13 @@ def test_lora(model):
     assert_learns(output)
 
 
+@pytest.mark.gpu
+def test_float8(model, hopper):
+    pytest.importorskip("torchao")
+    output = run_python(EXAMPLES / "float8.py", EXAMPLES.parent / "docs" / "models.md")
+    assert output.startswith("30 fused")
+
+
 def test_gates():
     assert float(run_python(EXAMPLES / "gates.py").split()[-1]) < 0.005
 

@@ -1,17 +1,20 @@
 """Linears to which compressed-tensors has given a forward. The library itself is never imported.
 
-Their weights stay float8 until the model's first call. A hook then widens them, and moves them into a cache
-for offloading. From then on that forward rounds x to float8 and back, and calls `F.linear`.
+A quantised one stays float8 until the model's first call, when a hook widens it. Its forward then rounds x to
+float8 and back, and calls `F.linear`. That hook also wraps every other Linear, ready for offloading.
 """
 
 from typing import TYPE_CHECKING, Any
 
-from .._reading.values import Bound, Held
+from torch import nn
+
+from .._reading.values import Bound, Held, MissingError
+from .._reading.with_torch import home_of
 from .._spec.float8 import BLOCK
 from .._torch import PARAMETERS
 from . import accelerate, float8
 from .float8 import Scaled
-from .weights import OFFLOADED, NotPlainError, name_of
+from .weights import OFFLOADED, Finder, NotPlainError, name_of
 
 if TYPE_CHECKING:
     from .tensor_reader import TensorReader
@@ -21,34 +24,51 @@ _DEQUANTISE = "to fuse it in 16 bits, load it with CompressedTensorsConfig(dequa
 _FLOAT8 = "float", 8, True
 
 
-def has_its_forward(reader: "TensorReader", module: Held) -> bool:
-    """Perhaps under a hook of accelerate's that has nothing to do."""
+def seems_wrapped(module: nn.Module) -> bool:
+    """No guard sees this. It only spares each call the tests for accelerate's hooks."""
+    return home_of(getattr(vars(module).get("forward"), "__func__", None)).startswith(
+        (_QUANTISING, _OFFLOADING)
+    )
+
+
+def wrapped_forward(reader: "TensorReader", module: Held) -> Held | None:
+    """What a call reaches under the wrapper for offloading, and under an idle hook of accelerate's.
+
+    None unless the library has had a hand in that.
+    """
     guard, attributes, name = reader.guard, reader.dict_of(module), "forward"
-    assert attributes is not None
-    if not all(guard.test(f"{key!r} in {attributes.variable}") for key in ("quantization_scheme", name)):
-        return False
+    if not (attributes and reader.has_stock_call(module)):
+        return None
     if guard.test(f"'_hf_hook' in {attributes.variable}"):
         is_idle, device = map(guard.constant, (accelerate.has_idle_hook, reader.device()))
         name = "_old_forward" if guard.test(f"{is_idle}({module.variable}, {device})") else name
     method = reader.entry(attributes, name, module.label)
     if not (isinstance(method, Bound) and reader.truth(reader.is_same(method.owner, module))):
-        return False
-    function = method.function
+        return None
+    function: Held = method.function
     if reader.is_written_in(function, _OFFLOADING):
         function = reader.entry(attributes, "_original_forward_func", module.label)
-    return reader.is_written_in(function, _QUANTISING) and reader.has_stock_call(module)
+        if reader.truth(reader.is_same(function, reader.member(reader.type_of(module), "forward"))):
+            return function
+    return function if quantises(reader, function) and reader.type_of(module) is nn.Linear else None
 
 
-def _parameters(reader: "TensorReader", module: Held) -> Held:
-    """As they are stored, since to ask a cache for one may copy it."""
+def quantises(reader: "TensorReader", forward: Held | None) -> bool:
+    return reader.is_written_in(forward, _QUANTISING)
+
+
+def parameter(reader: "TensorReader", module: Held, name: str) -> Any:
+    """As it is stored, since to ask a cache for it is slow and may copy it. Raises NotPlainError."""
     guard, table = reader.guard, reader.table(module, PARAMETERS)
-    if not name_of(reader.type_of(table)).startswith(_OFFLOADING):
-        return table
-    stored, device = guard.fetch(f"{table.variable}.offloaded_values", module.label), reader.device()
-    places = (guard.equal(f"{table.variable}.{name}_device") for name in ("onload", "offload"))
-    if not all(place != "disk" and accelerate.is_there(place, device) for place in places):
-        raise NotPlainError(OFFLOADED)
-    return stored
+    if name_of(reader.type_of(table)).startswith(_OFFLOADING):
+        places = [guard.equal(f"{table.variable}.{way}_device") for way in ("onload", "offload")]
+        if not all(place != "disk" and accelerate.is_there(place, reader.device()) for place in places):
+            raise NotPlainError(OFFLOADED)
+        table = guard.fetch(f"{table.variable}.offloaded_values", module.label)
+    try:
+        return reader.entry(table, name, f"{module.label}.{name}")
+    except MissingError:
+        return None
 
 
 def _arguments(reader: "TensorReader", scheme: str, part: str) -> tuple[Any, ...] | None:
@@ -72,9 +92,9 @@ def _check_input(inputs: tuple[Any, ...]) -> None:
         raise NotPlainError(f"rounds x in another way than dynamic FP8; {_DEQUANTISE}")
 
 
-def examine(reader: "TensorReader", module: Held) -> tuple[Any, Any, Scaled | None]:
-    """Its weight and its bias, and that weight again while it is float8. Raises NotPlainError."""
-    guard, parameters = reader.guard, _parameters(reader, module)
+def examine(reader: "TensorReader", module: Held, find: Finder) -> Scaled | None:
+    """For a Linear whose forward `quantises`. None once it has been widened. Raises NotPlainError."""
+    guard = reader.guard
     scheme = guard.fetch(f"{module.variable}.quantization_scheme", module.label).variable
     weights, inputs, outputs = (
         _arguments(reader, scheme, part) for part in ("weights", "input_activations", "output_activations")
@@ -88,11 +108,10 @@ def examine(reader: "TensorReader", module: Held) -> tuple[Any, Any, Scaled | No
         raise NotPlainError(f"rounds its result, which the op does not; {_DEQUANTISE}")
     if inputs:
         _check_input(inputs)
-    if status == "compressed" and not (weights and weights[0] == _FLOAT8):
+    if status == "decompressed":
+        return None
+    if not (weights and weights[0] == _FLOAT8):
         raise NotPlainError(f"has compressed weights that are not float8; {_DEQUANTISE}")
-    weight, bias = (reader.entry(parameters, name, module.label) for name in ("weight", "bias"))
-    if status == "decompressed" or not weights:
-        return weight, bias, None
 
     *_, strategy, group_size, structure = weights
     if not inputs:
@@ -101,8 +120,6 @@ def examine(reader: "TensorReader", module: Held) -> tuple[Any, Any, Scaled | No
         raise NotPlainError(f"rounds x more finely than the op; {_DEQUANTISE}")
     row = 1, group_size or reader.attribute(module, "in_features")
     block = () if strategy == "tensor" else structure if strategy == "block" else row
-    scale, storage = (
-        reader.entry(parameters, "weight_scale", module.label),
-        (("weight",), ("weight_scale",), False),
-    )
-    return weight, bias, float8.examine(reader, weight, scale, block, storage)._replace(has_own_gemm=False)
+    storage = ("weight",), ("weight_scale",), False
+    scaled = float8.examine(reader, find("weight"), find("weight_scale"), block, storage)
+    return scaled._replace(has_own_gemm=False)

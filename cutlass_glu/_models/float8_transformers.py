@@ -1,15 +1,12 @@
 """transformers' float8 modules. transformers itself is never imported."""
 
 import sys
-from typing import Any
 
-import torch
-
-from .._reading.values import Held, MissingError
+from .._reading.values import Held
 from .._reading.with_torch import TorchReader, home_of
 from . import float8
 from .float8 import Scaled
-from .weights import NotPlainError, is_ordinary, name_of
+from .weights import Finder, NotPlainError, is_ordinary, name_of, optional
 
 HOME, _COMPRESSED = (
     "transformers.integrations.finegrained_fp8",
@@ -31,13 +28,6 @@ def is_experts(kind: type) -> bool:
     return any(name_of(base) == f"{HOME}.FP8Experts" for base in kind.__mro__)
 
 
-def _setting(reader: TorchReader, module: Held, name: str) -> Any:
-    try:
-        return reader.attribute(module, name)
-    except MissingError:
-        return None
-
-
 def _require_stock(reader: TorchReader, home: str) -> None:
     names = vars(sys.modules[home])
     for name in filter(names.__contains__, _HELPERS[home]):
@@ -45,33 +35,34 @@ def _require_stock(reader: TorchReader, home: str) -> None:
             raise NotPlainError(f"calls transformers' {name}, which has been replaced; restore it")
 
 
-def _finegrained(
-    reader: TorchReader, module: Held, data: Any, names: tuple[str, str], is_gathered: bool, is_merged: bool
-) -> Scaled:
-    _require_stock(reader, HOME)
-    block = reader.guard.equal(f"tuple({module.variable}.block_size or ())")
-    scale, storage = _setting(reader, module, names[1]), (names[:1], names[1:], False)  # It multiplies.
-    return float8.examine(reader, data, scale, block, storage, is_gathered, is_merged)
+def _block_of(reader: TorchReader, module: Held) -> tuple[int, ...]:
+    block: tuple[int, ...] = reader.guard.equal(f"tuple({module.variable}.block_size or ())")
+    return block
 
 
-def examine_linear(reader: TorchReader, module: Held, weight: Any, is_gathered: bool) -> Scaled | None:
+def examine_linear(reader: TorchReader, module: Held, find: Finder, is_gathered: bool) -> Scaled | None:
     """For one of `LINEARS`. None if it only calls `F.linear`. Raises NotPlainError."""
-    if name_of(reader.type_of(module)) == _BY_ROWS:
-        _require_stock(reader, _COMPRESSED)
-        scale, storage = _setting(reader, module, "weight_scale"), (("weight",), ("weight_scale",), True)
-        row = 1, reader.attribute(module, "in_features")
-        return float8.examine(reader, weight, scale, row, storage, is_gathered)
-    if isinstance(weight, Held) and is_ordinary(reader, weight, is_gathered):
-        dtype: torch.dtype = reader.guard.same(f"{weight.variable}.dtype")
-        if dtype.itemsize > 1:
-            return None
-    if _setting(reader, module, "activation_scale") is not None:
+    weight, is_by_rows = find("weight"), name_of(reader.type_of(module)) == _BY_ROWS
+    is_plain = not is_by_rows and isinstance(weight, Held) and is_ordinary(reader, weight, is_gathered)
+    if is_plain and reader.guard.same(f"{weight.variable}.dtype").itemsize > 1:
+        return None
+    if find("activation_scale") is not None:
         raise NotPlainError(_STATIC)
-    return _finegrained(reader, module, weight, ("weight", "weight_scale_inv"), is_gathered, is_merged=False)
+    _require_stock(reader, _COMPRESSED if is_by_rows else HOME)
+    block = (1, reader.attribute(module, "in_features")) if is_by_rows else _block_of(reader, module)
+    scale = "weight_scale" if is_by_rows else "weight_scale_inv"  # Which multiplies, despite its name.
+    return float8.examine(
+        reader, weight, find(scale), block, (("weight",), (scale,), is_by_rows), is_gathered
+    )
 
 
 def examine_stack(reader: TorchReader, experts: Held, name: str, stack: Held, is_gathered: bool) -> Scaled:
     """For a weight of `FP8Experts`. Raises NotPlainError."""
-    if _setting(reader, experts, "activation_scheme") == "static":
+    if optional(reader, experts, "activation_scheme") == "static":
         raise NotPlainError(_STATIC)
-    return _finegrained(reader, experts, stack, (name, f"{name}_scale_inv"), is_gathered, name != "down_proj")
+    _require_stock(reader, HOME)
+    scale, block = f"{name}_scale_inv", _block_of(reader, experts)
+    storage, is_merged = ((name,), (scale,), False), name != "down_proj"
+    return float8.examine(
+        reader, stack, optional(reader, experts, scale), block, storage, is_gathered, is_merged
+    )

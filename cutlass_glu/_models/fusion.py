@@ -147,9 +147,6 @@ def call(
     if plan is None:
         _decline(block, x, keyword, script)
         return None
-    # Float8 has no form in standard ops, and the library's own code may.
-    if plan.storages and (is_compiling() or is_tracing()) and is_for_onnx():
-        return None
     if plan.tiling and decided is None and tiling.applies(plan.tiling, x):
         return tiling.in_tiles(
             plan.tiling, x, partial(call, block, keyword=None, script=script, decided=plan)

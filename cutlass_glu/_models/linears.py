@@ -1,6 +1,7 @@
 """Finds out whether the op may stand in for a module, and guards the answer."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +15,7 @@ from .._spec.layer import DTYPES
 from .._torch import CHILDREN, LINEAR
 from . import accelerate, float8_compressed, float8_torchao, float8_transformers
 from .float8 import Scaled
-from .weights import OFFLOADED, NotPlainError, is_ordinary, name_of
+from .weights import OFFLOADED, Finder, NotPlainError, is_ordinary, name_of, optional
 
 if TYPE_CHECKING:
     from .tensor_reader import TensorReader
@@ -114,13 +115,11 @@ def _is_known(kind: type) -> bool:
     return kind is nn.Linear or name_of(kind) in float8_transformers.LINEARS
 
 
-def _contents(reader: "TensorReader", module: Held, takes_dtensors: bool) -> tuple[Any, Any, Scaled | None]:
-    """Its weight and its bias, and that weight again if it is float8."""
-    weight, bias = (reader.attribute(module, name) for name in ("weight", "bias"))
+def _float8_weight(reader: "TensorReader", module: Held, find: Finder, takes_dtensors: bool) -> Scaled | None:
     if reader.type_of(module) is not nn.Linear:
-        return weight, bias, float8_transformers.examine_linear(reader, module, weight, takes_dtensors)
-    is_float8 = float8_torchao.is_float8(reader, weight)
-    return weight, bias, float8_torchao.examine(reader, weight, "weight") if is_float8 else None
+        return float8_transformers.examine_linear(reader, module, find, takes_dtensors)
+    is_torchaos = float8_torchao.is_float8(reader, weight := find("weight"))
+    return float8_torchao.examine(reader, weight, "weight") if is_torchaos else None
 
 
 def examine_unhooked(reader: "TensorReader", module: Held, takes_dtensors: bool) -> Linear:
@@ -128,8 +127,8 @@ def examine_unhooked(reader: "TensorReader", module: Held, takes_dtensors: bool)
     if not _is_known(kind := reader.type_of(module)):
         name = name_of(kind)
         raise NotPlainError(_OTHER_RECIPES.get(name, f"is a {name}, not a plain Linear; {_UNQUANTISED}"))
-    is_compressed = reader.is_rerouted(module)
-    if is_compressed and not (kind is nn.Linear and float8_compressed.has_its_forward(reader, module)):
+    wrapped, is_rerouted = None, float8_compressed.seems_wrapped(module.value) or reader.is_rerouted(module)
+    if is_rerouted and not (wrapped := float8_compressed.wrapped_forward(reader, module)):
         raise NotPlainError(why_hooked(reader, module))
     if not reader.has_stock_forward(module):
         raise NotPlainError(REPLACED_FORWARD)
@@ -137,11 +136,12 @@ def examine_unhooked(reader: "TensorReader", module: Held, takes_dtensors: bool)
     if not guard.test(f"{guard.constant(vars(F))}['linear'] is {guard.constant(LINEAR)}"):
         raise NotPlainError("calls an F.linear that has been replaced; restore it")
 
-    weight, bias, scaled = (
-        float8_compressed.examine(reader, module)
-        if is_compressed
-        else _contents(reader, module, takes_dtensors)
-    )
+    find = partial(float8_compressed.parameter if wrapped else optional, reader, module)
+    if float8_compressed.quantises(reader, wrapped):
+        scaled = float8_compressed.examine(reader, module, find)
+    else:
+        scaled = _float8_weight(reader, module, find, takes_dtensors)
+    weight, bias = find("weight"), find("bias")
     tensors = [weight] * (scaled is None) + [bias] * (bias is not None)
     if all(isinstance(tensor, Held) and is_ordinary(reader, tensor, takes_dtensors) for tensor in tensors):
         dtypes = frozenset(guard.same(f"{tensor.variable}.dtype") for tensor in tensors)

@@ -1,4 +1,4 @@
-"""Float8 recipes that the op would change. Each is skipped with its reason, and gives its library's numbers."""
+"""Float8 recipes that the op would change. Each is skipped with a reason, and runs as before."""
 
 import copy
 from types import SimpleNamespace
@@ -49,6 +49,14 @@ def weight_only():
     return from_torchao(config=pytest.importorskip("torchao.quantization").Float8WeightOnlyConfig())
 
 
+def static_experts():
+    model, twin = from_transformers("qwen3_moe", scheme="static", experts_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if name.endswith("activation_scale"):  # The loader does not stack these.
+            torch.nn.init.constant_(parameter, 0.01)
+    return model, twin
+
+
 def with_adapters(build, targets=("up_proj",)):
     peft = pytest.importorskip("peft")
     return peft.get_peft_model(
@@ -59,10 +67,7 @@ def with_adapters(build, targets=("up_proj",)):
 _FLOAT8 = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
 RECIPES = {
     "static": (lambda: from_transformers(block=TENSOR, scheme="static"), "static scale for x"),
-    "static experts": (
-        lambda: from_transformers("qwen3_moe", scheme="static", experts_implementation="eager"),
-        "static scale for x",
-    ),
+    "static experts": (static_experts, "static scale for x"),
     "mxfp8": (lambda: from_transformers(block=(1, 32)), "each 1 x 32 weights"),
     "mxfp8 experts": (lambda: from_transformers("qwen3_moe", (1, 32)), "each 1 x 32 weights"),
     "float32": (lambda: from_transformers(dtype=torch.float32), "dtype=torch.bfloat16"),
