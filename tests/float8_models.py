@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -18,6 +18,8 @@ finegrained = pytest.importorskip("transformers.integrations.finegrained_fp8")
 
 E4M3, WIDTH = torch.float8_e4m3fn, 256
 BLOCKS, ROWS, TENSOR = (128, 128), (1, None), (None, None)
+# The kernels round x and y to e4m3, which costs a block about 5%. The fallback rounds neither.
+TOLERANCES = {"cpu": 0.012, "cuda": 0.07}
 _SIZES = {"hidden_size": WIDTH, "intermediate_size": 384, "initializer_range": WIDTH**-0.5}
 _IN_AN_MLP = re.compile(r"\.mlp\..*_proj\.weight$")
 
@@ -100,7 +102,9 @@ def from_transformers(
         return _from_checkpoint(model, block, stored, config, scale_dtype, device_map=device, **options)
 
 
-def from_compressed_tensors(preset="FP8_DYNAMIC", device="cpu", stays_float8=False, **changes):
+def from_compressed_tensors(
+    preset="FP8_DYNAMIC", device="cpu", stays_float8=False, family="llama", **changes
+):
     quantization = pytest.importorskip("compressed_tensors.quantization")
     scheme = (
         quantization.preset_name_to_scheme(preset, [r"re:.*\.mlp\..*_proj"]).model_dump(mode="json") | changes
@@ -124,7 +128,7 @@ def from_compressed_tensors(preset="FP8_DYNAMIC", device="cpu", stays_float8=Fal
     }
     quantiser = transformers.quantizers.quantizer_compressed_tensors.CompressedTensorsHfQuantizer
     with mock.patch.object(quantiser, "validate_environment", as_on_a_gpu):
-        return _from_checkpoint(_source("llama"), block, stored, config, torch.bfloat16, device_map=device)
+        return _from_checkpoint(_source(family), block, stored, config, torch.bfloat16, device_map=device)
 
 
 def torchao_config(block=ROWS, **settings):
@@ -234,10 +238,26 @@ def _grouped_matmul(x, weight, scale, offsets, tokens_per_expert, block_size):
     return _batched_matmul(x, weight, scale, block_size, ids)
 
 
-def stand_in_for_triton(monkeypatch):
+def _also_on_a_cpu(original):
+    """torch's float8 GEMM, under either of its names. Older releases take no scales for rows on a CPU."""
+
+    @wraps(original)
+    def gemm(x, weight, *args, **kwargs):
+        if x.is_cuda:
+            return original(x, weight, *args, **kwargs)
+        first, second = filter(torch.is_tensor, (*args, kwargs.get("scale_a"), kwargs.get("scale_b")))
+        out, bias = (x.float() * first) @ (weight.float() * second), kwargs.get("bias")
+        return (out if bias is None else out + bias).to(kwargs.get("out_dtype") or kwargs["output_dtype"])
+
+    return gemm
+
+
+def stand_in_for_gemms(monkeypatch):
     kernels = finegrained.FineGrainedFP8(_matmul, _batched_matmul, _grouped_matmul)
     monkeypatch.setattr(finegrained, "_FINEGRAINED_FP8", kernels)
     monkeypatch.setattr(finegrained, "is_deepgemm_loadable", lambda: False)
+    for home, name in ((torch, "_scaled_mm"), (F, "scaled_mm")) if torch.__version__ < "2.14" else ():
+        monkeypatch.setattr(home, name, _also_on_a_cpu(getattr(home, name)))
 
 
 def mlp_of(model):

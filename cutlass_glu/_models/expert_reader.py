@@ -115,21 +115,21 @@ class ExpertsReader(BlockReader):
             found = self.attribute(self.experts, name)
         if not isinstance(found, Held):
             raise self.refusal(QUANTISED)
-        is_torchaos = name in WEIGHTS and not self.adapted and float8_torchao.is_float8(self, found)
-        if not (is_torchaos or is_ordinary(self, found, self.is_gathered)):
+        if name in WEIGHTS and (scaled := self._as_float8(name, found)):
+            self.scaled[name] = scaled
+        elif not is_ordinary(self, found, self.is_gathered):
             raise self.refusal(_SHARDED if is_dtensor(found.value) else QUANTISED)
-        with self._refusing():
-            if is_torchaos:
-                self.scaled[name] = float8_torchao.examine(self, found, name)
-            elif self.guard.same(f"{found.variable}.dtype") in DTYPES:
-                pass
-            elif name in WEIGHTS and float8_transformers.is_experts(self.type_of(self.experts)):
-                self.scaled[name] = float8_transformers.examine_stack(
-                    self, self.experts, name, found, self.is_gathered
-                )
-            else:
-                raise self.refusal(QUANTISED)
+        elif self.guard.same(f"{found.variable}.dtype") not in DTYPES:
+            raise self.refusal(QUANTISED)
         return found
+
+    def _as_float8(self, name: str, stack: Held) -> Scaled | None:
+        with self._refusing():
+            if not self.adapted and float8_torchao.is_float8(self, stack):
+                return float8_torchao.examine(self, stack, name)
+            if float8_transformers.is_experts(self.type_of(self.experts)):
+                return float8_transformers.examine_stack(self, self.experts, name, stack, self.is_gathered)
+        return None
 
     def find_stacks(self, has_biases: bool) -> None:
         if self.is_parametrised:
@@ -156,9 +156,8 @@ class ExpertsReader(BlockReader):
                 float8.check_input(weight, x.dtype, self.device())
 
     def _merged_width(self, is_transposed: bool) -> int:
-        up, down, *biases = [one.shape for one in self.scaled.values()] + [
-            *map(self.shape_of, self._unscaled())
-        ]
+        scaled = [one.shape for one in self.scaled.values()]
+        up, down, *biases = *scaled, *map(self.shape_of, self._unscaled())
         if len(up) == len(down) == 3:
             up, down = ((e, n, k) if is_transposed else (e, k, n) for e, k, n in (up, down))
             count = self.setting("num_experts", up[0])

@@ -26,9 +26,8 @@ _FLOAT8 = "float", 8, True
 
 def seems_wrapped(module: nn.Module) -> bool:
     """No guard sees this. It only spares each call the tests for accelerate's hooks."""
-    return home_of(getattr(vars(module).get("forward"), "__func__", None)).startswith(
-        (_QUANTISING, _OFFLOADING)
-    )
+    function = getattr(vars(module).get("forward"), "__func__", None)
+    return home_of(function).startswith((_QUANTISING, _OFFLOADING))
 
 
 def wrapped_forward(reader: "TensorReader", module: Held) -> Held | None:
@@ -43,14 +42,15 @@ def wrapped_forward(reader: "TensorReader", module: Held) -> Held | None:
         is_idle, device = map(guard.constant, (accelerate.has_idle_hook, reader.device()))
         name = "_old_forward" if guard.test(f"{is_idle}({module.variable}, {device})") else name
     method = reader.entry(attributes, name, module.label)
+    if isinstance(method, Held):
+        reader.type_of(method)  # Only so that this refusal is not shared with a Linear of the library's.
     if not (isinstance(method, Bound) and reader.truth(reader.is_same(method.owner, module))):
         return None
-    function: Held = method.function
+    kind, function, is_own = reader.type_of(module), method.function, False
     if reader.is_written_in(function, _OFFLOADING):
         function = reader.entry(attributes, "_original_forward_func", module.label)
-        if reader.truth(reader.is_same(function, reader.member(reader.type_of(module), "forward"))):
-            return function
-    return function if quantises(reader, function) and reader.type_of(module) is nn.Linear else None
+        is_own = reader.truth(reader.is_same(function, reader.member(kind, "forward")))
+    return function if is_own or (quantises(reader, function) and kind is nn.Linear) else None
 
 
 def quantises(reader: "TensorReader", forward: Held | None) -> bool:
@@ -86,9 +86,8 @@ def _check_input(inputs: tuple[Any, ...]) -> None:
     number, dynamic, strategy, group_size, _ = inputs
     if dynamic is False:
         raise NotPlainError(f"{float8.STATIC}; {_DEQUANTISE}")
-    if number != _FLOAT8 or not (
-        strategy in ("token", "tensor") or (strategy, group_size) == ("group", BLOCK)
-    ):
+    has_our_groups = strategy in ("token", "tensor") or (strategy, group_size) == ("group", BLOCK)
+    if number != _FLOAT8 or not has_our_groups:
         raise NotPlainError(f"rounds x in another way than dynamic FP8; {_DEQUANTISE}")
 
 

@@ -119,8 +119,8 @@ def _read_float8(reader: ExpertsReader, x: Input, name: str) -> ExpertsPlan:
         linear = reader.attribute(reader.experts, "linear")
         if not (isinstance(linear, Bound) and reader.is_written_in(linear.function, _FLOAT8_HOME)):
             raise reader.refusal("its method linear has been replaced; restore it")
-    if not reader.scaled:
-        raise reader.refusal("it is an FP8Experts whose weights are not float8; load the model unquantised")
+    if not float8_transformers.is_experts(reader.type_of(reader.experts)):
+        raise reader.refusal(f"it is no FP8Experts, yet runs an implementation of theirs; {_SWITCH}")
     return _plan(reader, x, casts=False, autocasts=False)
 
 
@@ -176,12 +176,12 @@ def read_experts(reader: ExpertsReader, forward: Any, x: Input) -> ExpertsPlan:
             return _plan(reader, x, casts=True, autocasts=True)
         if home == _FLOAT8_HOME and code.co_name in ("forward", *float8_transformers.IMPLEMENTATIONS):
             return _read_float8(reader, x, name)
-        if reader.scaled and float8_transformers.is_experts(reader.type_of(reader.experts)):
-            pass  # Only its own table's implementations know its scales.
-        elif home == _HOME and code.co_name in _IMPLEMENTATIONS:
+        # Only the implementations above know the scales of an `FP8Experts`.
+        has_scales_apart = float8_transformers.is_experts(reader.type_of(reader.experts))
+        if home == _HOME and code.co_name in _IMPLEMENTATIONS and not has_scales_apart:
             _require_stock(reader, function)
             return _plan(reader, x, *_IMPLEMENTATIONS[code.co_name])
-        elif name == "eager":
+        if name == "eager" and not has_scales_apart:
             return _read_loop(reader, x, function)
     raise reader.refusal(f"its experts_implementation is {name!r}, which may compute otherwise; {_SWITCH}")
 

@@ -13,12 +13,13 @@ from families import TOKENS, t5
 from float8_models import (
     DENSE,
     E4M3,
+    TOLERANCES,
     WIDTH,
     from_compressed_tensors,
     from_torchao,
     from_transformers,
     mlp_of,
-    stand_in_for_triton,
+    stand_in_for_gemms,
     torchao_anywhere,
     torchao_config,
 )
@@ -32,13 +33,11 @@ from cutlass_glu._models import fusion
 each_checkpoint = pytest.mark.parametrize("name", DENSE)
 each_library = pytest.mark.parametrize("name", ["transformers-blocks", "torchao-rows", "compressed-rows"])
 BLOCKS = ["model.layers.0.mlp", "model.layers.1.mlp"]
-# The kernels round x and y to e4m3, which costs a block about 5%. The fallback rounds neither.
-TOLERANCES = {"cpu": 0.012, "cuda": 0.07}
 
 
 @pytest.fixture(autouse=True)
-def _triton(monkeypatch):
-    stand_in_for_triton(monkeypatch)
+def _gemms(monkeypatch):
+    stand_in_for_gemms(monkeypatch)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -326,6 +325,17 @@ def test_compressed_tensors_is_fused_as_what_it_then_is(preset, has_run, place):
     assert error_of(mlp_of(model), mlp_of(twin), tokens(place)) < 0.012
     compiled = torch.compile(mlp_of(model), backend="aot_eager")  # Which may call down, and that rounds y.
     assert error_of(compiled, mlp_of(twin), tokens(place)) < 0.033
+
+
+def test_compressed_tensors_is_not_taken_for_another_forward():
+    block = mlp_of(from_compressed_tensors()[0])
+    other = copy.deepcopy(block)
+    assert patch(other).patched == [""]
+    other.gate_proj.forward = lambda x: x.new_zeros(*x.shape[:-1], 384)
+    other.up_proj.forward = other.gate_proj.forward
+    other.down_proj = torch.nn.Identity()
+    assert not other(tokens()).any()
+    assert patch(block).patched == [""]
 
 
 def test_compressed_tensors_under_accelerates_hooks():

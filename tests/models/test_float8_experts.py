@@ -9,11 +9,13 @@ from experts import require_expert_kernels
 from families import TOKENS
 from float8_models import (
     ROUTED,
+    TOLERANCES,
     WIDTH,
     finegrained,
+    from_compressed_tensors,
     from_transformers,
     mlp_of,
-    stand_in_for_triton,
+    stand_in_for_gemms,
     torchaos_experts,
 )
 from mixtures import recorded_experts, tokens
@@ -26,12 +28,11 @@ IMPLEMENTATIONS = [
     "eager",
     *({"auto", "batched_mm", "grouped_mm"} & {*finegrained.ALL_FP8_EXPERTS_FUNCTIONS}),
 ]
-TOLERANCES = {"cpu": 0.012, "cuda": 0.07}  # The kernels round x and y to e4m3, and the fallback neither.
 
 
 @pytest.fixture(autouse=True)
-def _triton(monkeypatch):
-    stand_in_for_triton(monkeypatch)
+def _gemms(monkeypatch):
+    stand_in_for_gemms(monkeypatch)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -101,6 +102,15 @@ def test_torchaos_experts_under_grouped_mm(place):
     model, _ = models = torchaos_experts(device=place, implementation="grouped_mm")
     assert len(patch(model).patched) == 2
     assert_fused(*sets_of(models), routed(place))
+
+
+def test_compressed_tensors_experts_are_loaded_in_16_bits(place):
+    model, _ = models = from_compressed_tensors(device=place, family="qwen3_moe")
+    assert len(patch(model).patched) == 2
+    with recorded_experts() as calls, torch.no_grad():
+        model(TOKENS.to(place))
+    assert [call.layer.w.dtype for call in calls] == [torch.bfloat16] * 2
+    assert error_of(*sets_of(models), routed(place)) < 0.012
 
 
 def test_our_implementation_needs_no_patch(place):

@@ -16,7 +16,7 @@ from float8_models import (
     from_torchao,
     from_transformers,
     mlp_of,
-    stand_in_for_triton,
+    stand_in_for_gemms,
     torchao_config,
 )
 from mixtures import recorded_experts, tokens
@@ -28,8 +28,8 @@ from cutlass_glu._models import float8
 
 
 @pytest.fixture(autouse=True)
-def _triton(monkeypatch):
-    stand_in_for_triton(monkeypatch)
+def _gemms(monkeypatch):
+    stand_in_for_gemms(monkeypatch)
 
 
 def assert_runs_as(model, twin, *given):
@@ -46,7 +46,9 @@ def assert_skipped(model, reason):
 
 
 def weight_only():
-    return from_torchao(config=pytest.importorskip("torchao.quantization").Float8WeightOnlyConfig())
+    return from_torchao(
+        config=pytest.importorskip("torchao.quantization").Float8WeightOnlyConfig(set_inductor_config=False)
+    )
 
 
 def static_experts():
