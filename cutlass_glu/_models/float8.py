@@ -11,8 +11,9 @@ from torch import nn
 from .._engine.library import describe_gpu, native
 from .._reading.values import Held
 from .._reading.with_torch import TorchReader
-from .._spec.float8 import BLOCK, Float8Weight
+from .._spec.float8 import Float8Weight
 from .._spec.layer import DTYPES
+from .._spec.scales import BLOCK
 from .weights import NotPlainError, is_ordinary
 
 E4M3, HALVES = torch.float8_e4m3fn, (torch.bfloat16, torch.float16)

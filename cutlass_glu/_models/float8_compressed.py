@@ -10,7 +10,7 @@ from torch import nn
 
 from .._reading.values import Bound, Held, MissingError
 from .._reading.with_torch import home_of
-from .._spec.float8 import BLOCK
+from .._spec.scales import BLOCK
 from .._torch import PARAMETERS
 from . import accelerate, float8
 from .float8 import Scaled

@@ -4,7 +4,7 @@ import torch
 
 from .._reading.values import Held
 from .._reading.with_torch import TorchReader, home_of
-from .._spec.float8 import BLOCK
+from .._spec.scales import BLOCK
 from .._torch import LINEAR
 from . import float8
 from .float8 import Scaled
