@@ -32,8 +32,8 @@ inline Verdict weigh(const Plan& plan, const Extents& extents, const Device& dev
                      const Circumstances& circumstances) {
   // The fallback for float8 widens the weights on every call.
   if (is_float8(extents.format)) return Verdict::kKernel;
-  // For one token cuBLAS does not use TF32, even where it may.
-  if (extents.format == Format::kTf32 && extents.m == 1) return Verdict::kInaccurate;
+  // For a product with a vector cuBLAS does not use TF32, even where it may.
+  if (extents.format == Format::kTf32 && (extents.m == 1 || extents.n == 1)) return Verdict::kInaccurate;
   if (extents.k + extents.rank > kMaxAccurateK) return Verdict::kInaccurate;
   // Experts' kernels win at any size, unless an operand must be copied for them.
   if (is_grouped(plan.kernel->pass) && circumstances.copy_microseconds == 0) return Verdict::kKernel;

@@ -6,7 +6,7 @@ find_package(cutlass_glu REQUIRED)
 find_package(CUDAToolkit REQUIRED)
 
 enable_testing()
-foreach(example experts swiglu training)
+foreach(example experts float8 swiglu training)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE cutlass_glu::cutlass_glu CUDA::cudart_static)
   add_test(NAME ${example} COMMAND ${example})

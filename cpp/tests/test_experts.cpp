@@ -50,7 +50,7 @@ void test_bad_arguments() {
   EXPECT(refused([](auto& args) { args.expert_weights = address(6) + 2; }, "4-byte boundary"));
   EXPECT(refused([](auto& args) { args.offsets = address(9); }, "offsets is set"));
   EXPECT(refused([](auto& args) { args.index_type = IndexType(2); }, "no IndexType"));
-  EXPECT(refused([](auto& args) { args.expert_weights_type = FloatType(4); }, "no FloatType"));
+  EXPECT(refused([](auto& args) { args.expert_weights_type = FloatType::kE8M0; }, "to kFloat64"));
   EXPECT(refused([](auto& args) { args.top_k = -1; }, "top_k is -1"));
   EXPECT(refused([](auto& args) { args.w_expert_stride = -8; }, "w_expert_stride is -8"));
   EXPECT(refused([](auto& args) { args.workspace = nullptr; }, "workspace has 0 bytes"));

@@ -35,18 +35,23 @@ void expect_sound(const Plan& plan, const Extents& extents, const Device& device
   EXPECT(plan.tile_m > 0 && plan.tile_m <= kernel.tile_m && plan.tile_n > 0 && plan.tile_n <= kernel.tile_n);
   EXPECT(plan.group_m > 0 && plan.blocks > 0 && plan.blocks % cluster.size() == 0 && tiles < INT32_MAX);
   EXPECT(int64_t{plan.tile_rows} * plan.tile_columns * cluster.size() == tiles);
-  EXPECT(kernel.pass == kForward || (plan.tile_m == kernel.tile_m && plan.tile_n == kernel.tile_n));
+  const bool may_narrow =
+      (kernel.pass == kForward || kernel.pass == Pass::kLinear) && !cooperates(kernel.schedule);
+  EXPECT(may_narrow || (plan.tile_m == kernel.tile_m && plan.tile_n == kernel.tile_n));
   EXPECT(std::isfinite(plan.microseconds) && plan.microseconds > 0);
   switch (kernel.schedule) {
     case Schedule::kPingpong:
+    case Schedule::kCooperative:
       EXPECT(device.capability == 90 && plan.tile_m % 16 == 0 && plan.tile_n % 8 == 0);
       EXPECT(plan.blocks == std::min<int64_t>(tiles, device.sm_count));
       break;
     case Schedule::kDecode:
-      EXPECT(device.capability == 90 && plan.tile_n % 4 == 0 && plan.blocks == tiles);
+      EXPECT(device.capability == 90 && plan.tile_n * weight_count(kernel.pass) % 8 == 0 &&
+             plan.blocks == tiles);
       EXPECT(extents.k > (cluster.k - 1) * kernel.tile_k);
       break;
     case Schedule::kGrouped:
+    case Schedule::kGroupedCooperative:
     case Schedule::kRagged:
       EXPECT(extents.experts > 0);
       break;
@@ -74,7 +79,8 @@ void test_random_problems() {
         EXPECT(plan ? plan->kernel->pass == pass : double(extents.m) * extents.n > 0x1p39);
       }
       for (const Kernel& kernel : kernels()) {
-        if (const auto plan = plan_with(kernel, extents, device)) expect_sound(*plan, extents, device);
+        const Extents own{extents.m, extents.n, extents.k, 0, 0, kernel.format};
+        if (const auto plan = plan_with(kernel, own, device)) expect_sound(*plan, own, device);
       }
     }
   }
@@ -212,7 +218,7 @@ void test_clusters_are_as_large_as_cuda_allows() {
   for (const int sm_count : {8, 64}) {
     for (const int largest : {1, 2, 4, 8}) {
       for (const Kernel& kernel : kernels()) {
-        if (kernel.pass != kForward) continue;
+        if (kernel.pass != kForward || kernel.format != Format::kHalf) continue;
         const bool has_plan = plan_with(kernel, narrow, part_of(kH200, sm_count, largest)).has_value();
         EXPECT(has_plan == (kernel.cluster.size() <= largest));
       }
@@ -226,6 +232,21 @@ void test_a_long_k_is_left_to_the_fallback() {
     EXPECT(verdict({1024, 1024, kMaxAccurateK, 16}, kH200, pass) == Verdict::kInaccurate);
     EXPECT(verdict({1024, 1024, 1 << 17}, kH200, pass) == Verdict::kInaccurate);
   }
+}
+
+void test_each_format_has_its_own_kernels() {
+  const auto kernel = [](Format format, int64_t k, bool feeds_float8 = false) {
+    return *best_plan(kForward, {8192, 8192, k, 0, 0, format, feeds_float8}, kH200).value().kernel;
+  };
+  EXPECT(kernel(Format::kTf32, 4096).format == Format::kTf32);
+  EXPECT(kernel(Format::kFloat8Blocks, 4096).format == Format::kFloat8Blocks);
+  EXPECT(kernel(Format::kFloat8Rows, kMaxWholeK).format == Format::kFloat8Rows);
+  EXPECT(kernel(Format::kFloat8Rows, kMaxWholeK + 1).format == Format::kFloat8Blocks);
+  EXPECT(can_round_y(kernel(Format::kFloat8Blocks, 4096, true)));
+  for (const Format format : {Format::kTf32, Format::kFloat8Rows})
+    EXPECT(!best_plan(kForward, {64, 64, 64, 0, 0, format}, kL4) &&
+           !best_plan(kForward, {64, 64, 64, 16, 0, format}, kH200));
+  EXPECT(verdict({1, 8192, 4096, 0, 0, Format::kTf32}, kH200) == Verdict::kInaccurate);
 }
 
 }  // namespace
@@ -245,6 +266,7 @@ int main() {
     test_clusters_are_as_large_as_cuda_allows();
     test_choices_on_hopper();
     test_choices_on_an_h20();
+    test_each_format_has_its_own_kernels();
     test_an_untimed_gpu_needs_a_margin();
     test_a_long_k_is_left_to_the_fallback();
   }

@@ -93,7 +93,7 @@ void test_bad_arguments() {
     const A tall = with(&A::n, 1 << 26, with(&A::k, k, merged(Layout::kGateFirst)));
     EXPECT(refused(with(&A::w_stride, int64_t{1} << 37, tall), "w has 134217728 rows"));
   }
-  EXPECT(refused(with(&A::b, address(4) + 1), "b has an odd address"));
+  EXPECT(refused(with(&A::b, address(4) + 1), "b is not on a 2-byte boundary"));
   EXPECT(refused(with(&A::layout, Layout::kGateLast), "v is set"));
   EXPECT(refused(with(&A::c, address(5), merged(Layout::kGateLast)), "c is set"));
   EXPECT(workspace_size(split(), nullptr) == Status::kInvalidArgument);
@@ -172,6 +172,67 @@ void test_gate_backward() {
   EXPECT(refused(with(&A::workspace, address(9) + 2, roomy), "4-byte boundary"));
 }
 
+ForwardArgs in_float8(Layout layout, Scaling scaling) {
+  ForwardArgs args = layout == Layout::kSplit ? split() : merged(layout);
+  args.n = 256, args.k = 320;
+  args.w_scales.data = address(7), args.w_scales.scaling = scaling;
+  if (layout == Layout::kSplit) args.v_scales = args.w_scales, args.v_scales.data = address(8);
+  args.workspace = address(9), args.workspace_bytes = 1 << 20;
+  return args;
+}
+
+// Which of the merged weight's scales the gate and the value of column 200 take, in the third tile of K.
+bool takes_scales(Layout layout, Scaling scaling, int of_gate, int of_value) {
+  const detail::Float8 found = detail::validate(in_float8(layout, scaling)).float8;
+  const auto index = [](const detail::ScaleTable& table) {
+    return (table.data - address(7) + (200 >> table.shift) * table.row_stride +
+            (table.shift ? 2 * table.k_stride : 0)) /
+           4;
+  };
+  return index(found.w) == of_gate && index(found.v) == of_value;
+}
+
+void test_scales_follow_their_rows() {
+  EXPECT(takes_scales(Layout::kGateLast, Scaling::kTensor, 0, 0));
+  EXPECT(takes_scales(Layout::kGateLast, Scaling::kBranch, 1, 0));
+  EXPECT(takes_scales(Layout::kInterleaved, Scaling::kBranch, 0, 1));
+  EXPECT(takes_scales(Layout::kGateFirst, Scaling::kRow, 200, 456));
+  EXPECT(takes_scales(Layout::kInterleaved, Scaling::kRow, 400, 401));
+  EXPECT(takes_scales(Layout::kGateLast, Scaling::kBlock, 3 * 3 + 2, 1 * 3 + 2));
+  EXPECT(takes_scales(Layout::kInterleaved, Scaling::kBlock, 3 * 3 + 2, 3 * 3 + 2));
+}
+
+void test_bad_float8() {
+  using A = ForwardArgs;
+  const A rows = in_float8(Layout::kSplit, Scaling::kRow);
+  const auto with_scales = [&](auto field, auto value) {
+    return with(&A::w_scales, with(field, value, rows.w_scales), rows);
+  };
+  EXPECT(refused(with(&A::v_scales, Scales{}, rows), "v_scales differs in kind"));
+  EXPECT(refused(with_scales(&Scales::scaling, Scaling::kBlock), "v_scales differs in kind"));
+  EXPECT(refused(with_scales(&Scales::scaling, Scaling::kBranch), "not merged"));
+  EXPECT(refused(with_scales(&Scales::type, FloatType::kFloat64), "w_scales.type is 3"));
+  EXPECT(refused(with_scales(&Scales::row_stride, -2), "w_scales.row_stride is -2"));
+  EXPECT(refused(with_scales(&Scales::data, address(7) + 2), "w_scales is not on a 4-byte boundary"));
+  EXPECT(refused(with_scales(&Scales::data, address(6)), "y overlaps w_scales"));
+  EXPECT(refused(with(&A::n, 192, in_float8(Layout::kGateFirst, Scaling::kBlock)), "pass w and v apart"));
+  EXPECT(refused(with(&A::dtype, DataType::kTFloat32, rows), "beside float8"));
+  EXPECT(refused(with(&A::w_stride, 328, rows), "16-byte boundary", Status::kUnsupportedProblem));
+
+  size_t bytes = 0;
+  EXPECT(workspace_size(with(&A::workspace, nullptr, rows), &bytes) == Status::kSuccess && bytes > 10 * 320);
+  EXPECT(forward(with(&A::workspace_bytes, bytes - 1, rows), nullptr) == Status::kInvalidArgument);
+  EXPECT(std::strstr(last_error_message(), "expected at least"));
+}
+
+void test_tf32_counts_in_float32() {
+  const ForwardArgs args = with(&ForwardArgs::dtype, DataType::kTFloat32, merged(Layout::kGateFirst));
+  const detail::Problem problem = detail::validate(args);
+  EXPECT(problem.operands.v.data == address(2) + 24 * 64 * 4 && problem.output.c == address(4) + 24 * 4);
+  EXPECT(accepted(with(&ForwardArgs::x_stride, 68, args)));
+  EXPECT(refused(with(&ForwardArgs::y, address(6) + 2, args), "y is not on a 4-byte boundary"));
+}
+
 }  // namespace
 
 // The arguments name users' gates that the library must have.
@@ -182,6 +243,9 @@ int main(int count, char** arguments) {
   test_overlap();
   test_saved_branches();
   test_gate_backward();
+  test_scales_follow_their_rows();
+  test_bad_float8();
+  test_tf32_counts_in_float32();
   test_layouts_are_only_pointers_and_strides();
   EXPECT(std::strcmp(status_message(Status::kInvalidArgument), "invalid argument") == 0);
   return failures > 0;

@@ -17,8 +17,10 @@ def _usable_kernels(index: int) -> int:
     if isinstance(device, str):
         return 0
     return sum(
-        native.decide(purpose, (4096, 4096, 4096, 0), device, kernel, experts=8).takes_kernel
-        for kernel, purpose in enumerate(native.KERNEL_PASSES)
+        native.decide(purpose, (4096, 4096, 4096, 0), device, kernel, experts=8, format=form).takes_kernel
+        for kernel, (purpose, form) in enumerate(
+            zip(native.KERNEL_PASSES, native.KERNEL_FORMATS, strict=True)
+        )
     )
 
 

@@ -12,14 +12,19 @@ from .._spec.formula import widened
 from .._spec.layer import Layer
 from .._spec.layouts import as_rows
 from .._spec.scales import BLOCK, full_scale
-from .._torch import without_autocast
+from .._torch import allows_fp16_accumulation, without_autocast
 
 _PART_ELEMENTS = 2**24
 _LARGEST_SHARE = 128  # Times float8's largest number, this still fits float16.
 
 
 def _in_float32(left: Tensor, right: Tensor) -> Tensor:
-    if left.is_cuda and left.itemsize == 2:
+    # torch refuses a float32 result where it may add in float16.
+    if (
+        left.is_cuda
+        and left.itemsize == 2
+        and not (left.dtype is torch.float16 and allows_fp16_accumulation())
+    ):
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()
 

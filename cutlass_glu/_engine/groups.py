@@ -196,7 +196,14 @@ def _gains_from_copies(layer: Layer, rows: int) -> bool:
 
 def choose(layer: Layer, rows: int, trains: bool, may_group: bool) -> type[Groups]:
     x, experts = layer.x, layer.w.shape[0]
-    if not x.is_cuda or experts == 0 or layer.scales():
+    if not x.is_cuda or experts == 0:
+        return Loop
+    if layer.scales():
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "a CUDA graph cannot hold the fallback or the gradients of float8 experts, for which the "
+                "host must wait; it can hold their forward on a Hopper GPU"
+            )
         return Loop
     may_group = may_group and not torch.version.hip and fits_grouped(layer, rows)
     if may_group and _has_grouped_kernel(x):

@@ -101,7 +101,7 @@ def run_down(
     """Runs `dout @ down` with the gate's backward as its epilogue, unless that is slower or has no kernel."""
     if _try_gemm(Layer(dout, down), activation, Pass.DOWN, branches, writes, backend, backend == "auto"):
         return True
-    if backend != "dual_gemm" or not dout.is_cuda:
+    if backend != "dual_gemm" or not dout.is_cuda or dout.dtype is torch.float32:
         return False
     dout, down, *branches = map(_loadable, (dout, down, *branches))
     return _try_gemm(Layer(dout, down), activation, Pass.DOWN, branches, writes, backend, weighs=False)

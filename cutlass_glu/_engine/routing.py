@@ -184,7 +184,7 @@ def _copy_microseconds(misfits: dict[str, Tensor], device: "native.Device") -> f
 
 def _why_not_worth_it(verdict: "native.Verdict", k: int, half_sums: bool) -> str:
     if verdict == native.Verdict.INACCURATE and k <= native.MAX_ACCURATE_K:
-        return "for one token, eager PyTorch keeps all of float32's bits, and the kernel would not"
+        return "where M or N is 1, eager PyTorch keeps all of float32's bits, and the kernel would not"
     if verdict == native.Verdict.INACCURATE:
         return f"K is {k}, and past {native.MAX_ACCURATE_K} the kernel's error may exceed eager PyTorch's"
     setting = ", with torch's allow_fp16_accumulation on" * half_sums

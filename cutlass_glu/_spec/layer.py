@@ -48,7 +48,7 @@ class Layer(NamedTuple):
 
     def scales(self) -> dict[str, Any]:
         """By the names of their weights."""
-        return {name: scale for name, field in SCALES.items() if (scale := getattr(self, field)) is not None}
+        return {name: getattr(self, own) for name, own in SCALES.items() if getattr(self, own) is not None}
 
     def scale_form(self, name: str) -> str | None:
         if (scale := getattr(self, SCALES[name])) is None:

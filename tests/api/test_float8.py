@@ -332,6 +332,30 @@ def test_a_cuda_graph_follows_its_inputs(dual_gemm):
         assert_same(out, ours(given))
 
 
+@pytest.mark.gpu
+def test_a_graph_of_the_experts_fallback_is_refused():
+    given, _ = in_float8(mixture("cuda"), "row")
+    with backend("fallback"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        given.x.neg_()
+        with pytest.raises(RuntimeError, match="float8 experts"):
+            ours(given)
+
+
+def test_torch_may_add_in_float16(place):
+    given, _ = in_float8(mlp(96, 320, 192, place, torch.float16), "block")
+    x = given.x.detach().requires_grad_()
+
+    def step():
+        return [out := ours(given._replace(x=x)), *torch.autograd.grad(out.sum(), x)]
+
+    expected = step()
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        torch.testing.assert_close(step(), expected, rtol=0.01, atol=0.01)
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
 def test_explain_says_what_runs(place):
     for tensors in dense_and_routed(place):
         given, _ = in_float8(tensors, "row")

@@ -89,8 +89,7 @@ def test_a_training_step(kernels, down, recompute, n):
 
     results = step(tensors, dout, recompute=recompute).values()
     for found, by_eager, exact in zip(results, by_torch(tensors), by_torch(in_float64(tensors)), strict=True):
-        # cuBLAS may not use TF32 for an odd N.
-        assert distance(found, exact) <= max(2 * distance(by_eager, exact), 1e-3 * (n % 2))
+        assert distance(found, exact) <= 2 * distance(by_eager, exact)
 
 
 @pytest.mark.gpu
@@ -107,6 +106,15 @@ def test_each_call_follows_the_setting(tf32):
         assert any("dual_gemm" in name for name in kernels_launched(lambda: glu(*tensors))) == (
             precision == "tf32"
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes", [(1, 1024, 4096), (2, 1024, 4096), (4096, 1024, 1), (4096, 1024, 2), (4096, 1021, 2730)]
+)
+def test_auto_keeps_the_bound_where_cublas_may_not_use_tf32(tf32, sizes):
+    tensors = layer(*sizes, "cuda", torch.float32)
+    assert_as_good_as_eager(glu(*tensors), eager(tensors, "silu"), eager(in_float64(tensors), "silu"))
 
 
 def test_the_reason_names_the_setting(tf32):
