@@ -126,13 +126,12 @@ Tensor run_with_float8_down(Problem up, Problem down, const Plan& plan, const Ge
   const auto down_plan = launcher.choose(down);
   decline_if(!down_plan || up.extents.m == 0);
   const auto rounded_x = add_workspace(up, x), rounded_y = add_workspace(down, x);
+  up.float8.y = down.float8.x;
   OptionalTensor y;
-  if (can_round_y(*plan.kernel)) {
-    up.float8.y = down.float8.x;
-  } else {
+  if (!can_round_y(*plan.kernel)) {
     const int64_t pitch = padded_width(up.extents.n);
     y = new_matrix(x, up.extents.m, pitch, pitch);
-    up.output.y = y->data_ptr(), up.output.stride = pitch, down.operands.x = {up.output.y, pitch};
+    up.output.y = y->data_ptr(), up.output.stride = pitch;
   }
   const Tensor out = new_like_rows(x, down.extents.n);
   down.output.y = out.data_ptr(), down.output.stride = down.extents.n;

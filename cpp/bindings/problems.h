@@ -51,7 +51,8 @@ class GemmLauncher {
     const Decision decision =
         decide(problem.pass, problem.extents, device, kernel_, only_if_faster_, best, circumstances);
     // As when CUDA has refused the kernel for which y was laid out.
-    if (decision.plan && problem.float8.y.data && !can_round_y(*decision.plan->kernel)) return std::nullopt;
+    if (decision.plan && problem.float8.y.data && !problem.output.y && !can_round_y(*decision.plan->kernel))
+      return std::nullopt;
     return decision.takes_kernel() ? decision.plan : std::nullopt;
   }
 

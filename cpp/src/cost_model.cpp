@@ -66,6 +66,7 @@ struct Work {
   double steps;       // In each tile.
   double rows;        // Of K tile, that a step loads.
   double memory;      // The time to read each input and write each result, once.
+  double rounding;    // The time to round x to float8.
 
   Work(const Plan& plan, const Extents& extents, const Device& device) {
     const int64_t m = extents.m, n = extents.n, k = extents.k + extents.rank;
@@ -86,6 +87,8 @@ struct Work {
     const double idle = 1 - tiles / (rounds * device.sm_count);
     const double weights =
         double(weight_count(kernel.pass)) * n * k * (1 + kIdleSms * idle + (tile_rows > 1 ? kRefetch : 0));
+    constexpr double kRoundingWait = 1.66;
+    rounding = is_float8(kernel.format) ? kRoundingWait + memory_time(1.5 * m * k, device) : 0;
     memory = memory_time((double(m) * k + weights) * input_size(kernel.format) +
                              double(m) * n * (matrices_moved(kernel.pass) - 0.5) * output_size(kernel.format),
                          device);
@@ -111,7 +114,11 @@ double power_time(const Plan& plan, const Work& work, const Device& device) {
   const double reread = work.rounds > 1 ? std::min(work.tile_rows, 16.0) : 0;
   const double excess =
       std::max(0.0, work.rows - kRowsPerOutput * outputs) * (1 + kExcessPerTileRow * reread);
-  const double step = kPowerPerProduct * outputs + kPowerPerRow * rows + kPerExcessRow * excess;
+  constexpr double kTf32Power = 0.814, kFloat8Power = 1.28, kFloat8Excess = 0.494;
+  const bool is_narrow = is_float8(kernel.format);
+  const double of_format = is_narrow ? kFloat8Power : kernel.format == Format::kTf32 ? kTf32Power : 1;
+  const double step = of_format * kPowerPerProduct * outputs + kPowerPerRow * rows +
+                      (is_narrow ? kFloat8Excess : 1) * kPerExcessRow * excess;
   const bool splits_lines = kernel.pass != Pass::kForward && plan.tile_n % 64 != 0;
   const int halvings = splits_lines + (plan.tile_n % 32 != 0) + (plan.tile_n % 16 != 0);
   const double stores = (kPowerPerOutput + kNarrowStore * halvings) * elements_moved(kernel);
@@ -146,22 +153,21 @@ double pingpong_time(const Plan& plan, const Work& work, const Device& device) {
 
 // Scaling a step's parts, and waiting for them, keeps the tensor cores a little idle.
 double cooperative_step(const Kernel& kernel, const Device& device) {
-  constexpr double kPerStep = 0.03, kScaledPerProduct = 3.6e-5;
-  return kPerStep + kScaledPerProduct * dual_outputs(kernel) + wgmma_delay(kernel, device);
+  constexpr double kScaledPerStep = 0.027, kScaledPerProduct = 2.71e-05;
+  return kScaledPerStep + kScaledPerProduct * dual_outputs(kernel) + wgmma_delay(kernel, device);
 }
 
 // No epilogue is hidden.
 double cooperative_finish(const Kernel& kernel) {
-  constexpr double kPerTile = 0.2, kPerOutput = 4e-5;
-  return kPerTile + kPerOutput * kernel.tile_m * kernel.tile_n;
+  constexpr double kScaledPerTile = 0.134, kScaledPerOutput = 0.000152;
+  return kScaledPerTile + kScaledPerOutput * kernel.tile_m * kernel.tile_n;
 }
 
 double cooperative_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kScalingPower = 1.1, kSharedWeights = 0.98;
+  constexpr double kScalingPower = 1.39;
   const Kernel& kernel = *plan.kernel;
   const double tile = work.steps * cooperative_step(kernel, device) + cooperative_finish(kernel);
-  const double power =
-      kScalingPower * (kernel.cluster.m > 1 ? kSharedWeights : 1) * power_time(plan, work, device);
+  const double power = kScalingPower * power_time(plan, work, device);
   return launch_time(plan, device) + overlapped(work.rounds * tile, power, work.memory);
 }
 
@@ -176,9 +182,13 @@ double decode_time(const Plan& plan, const Work& work, const Device& device) {
 
   const Kernel& kernel = *plan.kernel;
   const int split = kernel.cluster.k;
-  const double products = kDecodePerToken * kernel.tile_m + wgmma_delay(kernel, device);
+  constexpr double kScaledDecodeStep = 0.171, kScaledPerToken = 0.00185, kScaledExchange = 0.128;
+  const bool is_scaled = is_float8(kernel.format);
+  const double products = is_scaled * (kScaledDecodeStep + kScaledPerToken * kernel.tile_m) +
+                          kDecodePerToken * kernel.tile_m + wgmma_delay(kernel, device);
   const double step = overlapped(kDecodeLatency / kernel.stages / work.concurrent, products);
-  const double exchange = split > 1 ? kSplitCost + kSplitPerToken * plan.tile_m : 0;
+  const double exchange =
+      split > 1 ? is_scaled * kScaledExchange + kSplitCost + kSplitPerToken * plan.tile_m : 0;
   const double finish = kStagePerToken * kernel.tile_m + kFinishPerToken * plan.tile_m / split + exchange;
   const double waves = std::ceil(work.rounds / work.concurrent);
   return launch_time(plan, device) + waves * finish + (waves - 1) * kRestart +
@@ -239,7 +249,11 @@ double grouped_time(const Plan& plan, const Extents& extents, const Device& devi
       memory_time(chosen * weight_count(kernel.pass) * extents.n * extents.k * input_size(kernel.format) +
                       double(extents.m) * extents.n,
                   device);
-  const auto wave = [&](double count) { return count > 0 ? overlapped(tile, memory * count / tiles) : 0; };
+  // A short pipeline reads DRAM in short runs.
+  constexpr double kShallowness = 1.6;
+  const double stream =
+      memory * (1 + cooperates(kernel.schedule) * kShallowness / kernel.stages / kernel.stages);
+  const auto wave = [&](double count) { return count > 0 ? overlapped(tile, stream * count / tiles) : 0; };
   const double full_waves = std::floor(tiles / plan.blocks);
   return launch_time(plan, device) + kStartPerToken * kernel.tile_m + full_waves * wave(plan.blocks) +
          wave(tiles - full_waves * plan.blocks);
@@ -294,17 +308,18 @@ int64_t resident_clusters(const Kernel& kernel, const Device& device) {
 double kernel_microseconds(const Plan& plan, const Extents& extents, const Device& device) {
   const Kernel& kernel = *plan.kernel;
   if (kernel.schedule == Schedule::kRagged) return ragged_time(plan, extents, device);
-  if (is_grouped(kernel.pass)) return grouped_time(plan, extents, device);
-  const Work work(plan, extents, device);
+  // Or y takes a launch of its own, which writes it, reads it, and writes it again in half the bytes.
+  constexpr double kRoundingLaunch = 1.5;
+  const bool rounds_later = extents.feeds_float8 && !can_round_y(kernel);
+  const double rounding =
+      rounds_later ? kRoundingLaunch + memory_time(1.5 * extents.m * extents.n, device) : 0;
+  if (is_grouped(kernel.pass)) return grouped_time(plan, extents, device) + rounding;
   const auto time = kernel.schedule == Schedule::kPingpong ? pingpong_time
                     : kernel.schedule == Schedule::kDecode ? decode_time
                     : cooperates(kernel.schedule)          ? cooperative_time
                                                            : multistage_time;
-  // Or y takes a launch of its own, which writes it, reads it, and writes it again in half the bytes.
-  constexpr double kRoundingLaunch = 1.5;
-  const bool rounds_later = extents.feeds_float8 && !can_round_y(kernel);
-  return time(plan, work, device) +
-         (rounds_later ? kRoundingLaunch + memory_time(1.5 * extents.m * extents.n, device) : 0);
+  const Work work(plan, extents, device);
+  return work.rounding + time(plan, work, device) + rounding;
 }
 
 double fallback_microseconds(Pass pass, const Extents& extents, const Device& device, bool aligned,

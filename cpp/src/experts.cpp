@@ -31,14 +31,19 @@ size_t lay_out(Experts& experts, void* workspace) {
   }
   up.groups.routes = down.groups.routes = routes, sum.row_of_pair = routes.row_of_pair;
 
-  const bool up_is_float8 = is_float8(up.extents.format), down_is_float8 = is_float8(down.extents.format);
-  if (up_is_float8) up.float8.x = arena.rounded(routing.outputs.count, up.extents.k);
-  if (down_is_float8) down.float8.x = arena.rounded(down.extents.m, down.extents.k, kSpareRows);
-  if (up_is_float8) up.float8.y = down.float8.x;
-  const Target y = up.float8.y.data ? Target{} : arena.matrix(up.extents.m + kSpareRows, up.extents.n);
+  if (is_float8(up.extents.format)) up.float8.x = arena.rounded(routing.outputs.count, up.extents.k);
+  if (up.extents.feeds_float8)
+    up.float8.y = down.float8.x = arena.rounded(up.extents.m, up.extents.n, kSpareRows);
+  const size_t before_y = arena.mark();
+  const Target y = arena.matrix(up.extents.m + kSpareRows, up.extents.n);
+  if (up.extents.feeds_float8) {
+    arena.return_to(before_y);  // The down pass reads only the rounded one.
+  } else {
+    down.operands.x = {y.data, y.stride};
+  }
   const Target rows = is_sorted ? routing.outputs.rows : arena.matrix(down.extents.m, down.extents.n);
   send_to(up, y), send_to(down, rows);
-  down.operands.x = {y.data, y.stride}, sum.rows = {rows.data, rows.stride};
+  sum.rows = {rows.data, rows.stride};
   return arena.bytes();
 }
 

@@ -34,8 +34,8 @@ struct Rounded {
 
 struct Float8 {
   ScaleTable w, v;  // The same, for a pass with one weight.
-  Rounded x;        // Made from the problem's x, unless that is null: then the kernel before has made it.
-  Rounded y;        // If it has data, the epilogue writes this in place of the output.
+  Rounded x;        // Made from the problem's x, unless that is null: then the pass before has made it.
+  Rounded y;  // For a float8 weight. The epilogue writes it if it can, and else it is made from the output.
 };
 
 }  // namespace cutlass_glu::detail

@@ -273,7 +273,7 @@ Experts experts_of(const ExpertsArgs& args, CheckMemory check_memory) {
   layer.routing.offsets = {args.offsets, are_wide}, layer.routing.outputs = outputs;
 
   layer.up = {args.dtype,
-              {pairs, n, args.k, 0, count, scales.format},
+              {pairs, n, args.k, 0, count, scales.format, is_float8(down_format)},
               {checked_operand(x), w.first, v.first},
               {nullptr, 0, args.b, args.c, 1, find_gate(args.activation), pairs, n},
               args.w_is_transposed ? Pass::kExpertUpByK : Pass::kExpertUp};

@@ -2,17 +2,17 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from .. import backend
-from .._codegen.tiles import Pass
+from .._codegen.tiles import Format, Pass
 from .._engine.backend import PLANNER_CHOICE, forced_kernel
 from .._engine.library import describe_gpu, native
-from .measure import Trial, trial_of
+from .measure import Trial, allowing_tf32, trial_of
 from .report import markdown
 from .suites import Case
 from .timing import Contender, race, waiting_for_gpu
@@ -31,6 +31,15 @@ class Verdict:
     over_fallback: float  # The time of `auto` over that of the fallback.
     microseconds: dict[str, float]  # Each kernel that was timed, and the fallback.
     estimates: dict[str, float]
+    problem: tuple[int, ...]  # M, N, K, E, the format, and whether y is rounded. For scripts/fit_planner.py.
+
+
+def _problem(case: Case, purpose: Pass) -> tuple[int, ...]:
+    n, k = (case.k, case.n) if purpose == Pass.EXPERT_DOWN else (case.n, case.k)
+    form = (
+        Format[f"FLOAT8_{case.float8.upper()}"] if case.float8 else Format.TF32 if case.tf32 else Format.HALF
+    )
+    return case.rows(), n, k, case.experts, int(form), bool(case.float8) and purpose == Pass.EXPERT_UP
 
 
 def _plans(case: Case, purpose: Pass) -> tuple[str, dict[str, float]]:
@@ -38,11 +47,12 @@ def _plans(case: Case, purpose: Pass) -> tuple[str, dict[str, float]]:
     device = describe_gpu(torch.cuda.current_device())
     if isinstance(device, str):
         raise RuntimeError(device)
-    n, k = (case.k, case.n) if purpose == Pass.EXPERT_DOWN else (case.n, case.k)
-    extents = case.rows(), n, k, 0
+    m, n, k, experts, form, feeds = _problem(case, purpose)
     indices = [index for index, its_pass in enumerate(native.KERNEL_PASSES) if its_pass == purpose]
     choice, *plans = (
-        native.decide(purpose, extents, device, index, experts=case.experts).plan
+        native.decide(
+            purpose, (m, n, k, 0), device, index, experts=experts, format=form, feeds_float8=bool(feeds)
+        ).plan
         for index in (PLANNER_CHOICE, *indices)
     )
     if choice is None:
@@ -74,14 +84,15 @@ def _check_pass(case: Case, trial: Trial, purpose: Pass, rounds: int) -> Verdict
         times |= race(finalists, trial.rotation, "cuda", rounds, launched=launched)
     best = min(kernels, key=times.__getitem__)
     over_best, over_fallback = times[chosen] / times[best], times[automatic] / times["fallback"]
-    return Verdict(case, chosen, best, over_best, over_fallback, times, estimates)
+    return Verdict(case, chosen, best, over_best, over_fallback, times, estimates, _problem(case, purpose))
 
 
 def check_planner(case: Case, dtype: torch.dtype, rounds: int) -> list[Verdict]:
     """One for each of the layer's GEMMs."""
     trial = trial_of(case, dtype, "cuda")
     passes = (Pass.EXPERT_UP, Pass.EXPERT_DOWN) if case.experts else (Pass.FORWARD,)
-    return [_check_pass(case, trial, purpose, rounds) for purpose in passes]
+    with allowing_tf32() if case.tf32 else nullcontext():
+        return [_check_pass(case, trial, purpose, rounds) for purpose in passes]
 
 
 def summary(verdicts: Sequence[Verdict]) -> str:

@@ -192,8 +192,8 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 
 
 def _check_precision(arguments: argparse.Namespace, cases: list[Case]) -> None:
-    if any((case.float8 or case.tf32) and (case.training or arguments.planner) for case in cases):
-        raise ValueError("float8 and TF32 are timed in the forward only, and not by --planner")
+    if any((case.float8 or case.tf32) and case.training for case in cases):
+        raise ValueError("float8 and TF32 are timed in the forward only")
     if any(case.float8 for case in cases) and "16" not in arguments.dtype:
         raise ValueError(f"--dtype is {arguments.dtype}; expected float16 or bfloat16 beside float8 weights")
     if any(case.tf32 and case.experts for case in cases):

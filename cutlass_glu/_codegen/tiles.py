@@ -108,10 +108,9 @@ class Tile:
 
     @property
     def widths(self) -> range:
-        """Of every instruction that it uses. Some tiles pick one by their count of tokens."""
+        """Of every instruction that it uses. A grouped tile picks the narrowest that holds its tokens."""
         widest = self.instruction[1]
-        by_64 = Schedule.RAGGED, Schedule.COOPERATIVE, Schedule.GROUPED_COOPERATIVE
-        step = 16 if self.schedule is Schedule.GROUPED else 64 if self.schedule in by_64 else widest
+        step = {Schedule.GROUPED: 16, Schedule.RAGGED: 64}.get(self.schedule, widest)
         return range(step, widest + 1, step)
 
     @property
@@ -180,20 +179,20 @@ TILES = [
     Tile(Schedule.GROUPED, 192, 128, 64, 5, purpose=Pass.EXPERT_BRANCHES),
     Tile(Schedule.GROUPED, 192, 128, 64, 5, purpose=Pass.EXPERT_BRANCHES_BY_K),
     Tile(Schedule.RAGGED, 192, 128, 64, 5, purpose=Pass.EXPERT_WEIGHTS),
-    # Float8 and TF32 have the same bytes in a stage.
-    _tf32(Schedule.PINGPONG, 128, 64, 32, 6, ALONE + SHARED_X),
+    # Float8 and TF32 have the same bytes in a stage. Sharing loads in a cluster gains them nothing.
+    _tf32(Schedule.PINGPONG, 128, 64, 32, 6),
     _tf32(Schedule.PINGPONG, 64, 64, 32, 8),
     _tf32(Schedule.PINGPONG, 64, 32, 32, 12),
     _tf32(Schedule.PINGPONG, 128, 64, 32, 6, purpose=Pass.SAVE),
-    _by_rows(Schedule.PINGPONG, 128, 96, 128, 5, ALONE + SHARED_X),
-    _by_rows(Schedule.PINGPONG, 128, 64, 128, 6, ALONE + SHARED_X),
+    _by_rows(Schedule.PINGPONG, 128, 96, 128, 5),
+    _by_rows(Schedule.PINGPONG, 128, 64, 128, 6),
     _by_rows(Schedule.PINGPONG, 64, 64, 128, 8),
     *(
         _by_blocks(schedule, tokens, columns * scale, 128, stages, clusters, purpose=purpose)
         for purpose, scale in ((Pass.FORWARD, 1), (Pass.LINEAR, 2))
         for schedule, tokens, columns, stages, clusters in (
-            (Schedule.COOPERATIVE, 128, 128, 4, ALONE + SHARED_WEIGHTS + SHARED_X),
-            (Schedule.COOPERATIVE, 128, 64, 6, ALONE + SHARED_WEIGHTS),
+            (Schedule.COOPERATIVE, 128, 128, 4, ALONE),
+            (Schedule.COOPERATIVE, 128, 64, 6, ALONE),
             (Schedule.DECODE, 16, 64, 6, ALONE + SPLIT_K),
             (Schedule.DECODE, 32, 64, 5, ALONE + SPLIT_K),
             (Schedule.DECODE, 64, 64, 8, ALONE + SPLIT_K),
@@ -202,4 +201,7 @@ TILES = [
     _by_blocks(Schedule.GROUPED_COOPERATIVE, 128, 128, 128, 4, purpose=Pass.EXPERT_UP),
     _by_blocks(Schedule.GROUPED_COOPERATIVE, 128, 256, 128, 4, purpose=Pass.EXPERT_DOWN),
     _by_blocks(Schedule.GROUPED_COOPERATIVE, 128, 128, 128, 6, purpose=Pass.EXPERT_DOWN),
+    # With few tokens, narrow tiles reach more SMs, and a deep pipeline reads DRAM in longer runs.
+    _by_blocks(Schedule.GROUPED_COOPERATIVE, 64, 64, 128, 8, purpose=Pass.EXPERT_UP),
+    _by_blocks(Schedule.GROUPED_COOPERATIVE, 64, 128, 128, 8, purpose=Pass.EXPERT_DOWN),
 ]

@@ -252,9 +252,18 @@ def route_experts_on(
     for purpose, (n, k, weights) in zip(purposes, gemms, strict=False):
         copied = {name: misfits[name] for name in weights if name in misfits}
         options = overrides.kernel, only_if_faster, _copy_microseconds(copied, device)
-        form = _format(layer, weights[0], dtype)
+        form, feeds_float8 = (
+            _format(layer, weights[0], dtype),
+            "w" in weights and layer.down_scale is not None,
+        )
         decision = native.decide(
-            purpose, (rows, n, k, 0), device, *options, experts=layer.w.shape[0], format=form
+            purpose,
+            (rows, n, k, 0),
+            device,
+            *options,
+            experts=layer.w.shape[0],
+            format=form,
+            feeds_float8=feeds_float8,
         )
         if decision.plan is None:
             return _fallback(_why_no_plan(layer, device, purpose, form))

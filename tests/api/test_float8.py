@@ -356,6 +356,20 @@ def test_torch_may_add_in_float16(place):
         torch.backends.cuda.matmul.allow_fp16_accumulation = False
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["auto", "dual_gemm"])
+def test_out_of_memory_leaves_the_next_call_working(hopper, name):
+    huge = mlp(2**20, 16, 2**20, "cuda"), mixture("cuda", tokens=2**20, experts=2, k=16, n=2**20, h=16)
+    for tensors, small in zip(huge, dense_and_routed("cuda"), strict=False):
+        given, exact = in_float8(small, "block")
+        with backend(name):
+            with pytest.raises(torch.OutOfMemoryError):
+                ours(in_float8(tensors, "row")[0])
+            float8_layers.assert_right(
+                ours(given), exact, torch.bfloat16, "silu", dict.fromkeys(WEIGHTS, "block")
+            )
+
+
 def test_explain_says_what_runs(place):
     for tensors in dense_and_routed(place):
         given, _ = in_float8(tensors, "row")

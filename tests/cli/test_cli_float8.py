@@ -288,6 +288,14 @@ def test_the_suites():
     }
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", [["--float8", "rows"], ["--tf32"]], ids=str)
+def test_bench_checks_the_planner(hopper, bench, option):
+    ((verdict,),) = (rows for rows in bench("--planner", *SHAPE, *option).values() if isinstance(rows, list))
+    assert all(option[0][2:] in name for name in verdict["estimates"])
+    assert verdict["over_best"] >= 1
+
+
 @pytest.mark.parametrize("option", [{}, {"training": True}, {"planner": True}, {"dtype": "float32"}], ids=str)
 def test_by_default_a_suite_runs_only_if_the_options_allow_it(option):
     arguments = types.SimpleNamespace(**{"training": False, "planner": False, "dtype": "bfloat16"} | option)
@@ -303,7 +311,6 @@ def test_by_default_a_suite_runs_only_if_the_options_allow_it(option):
         (["--suite", "float8-rows-decode", "--tf32"], "are for shapes and 16-bit suites"),
         ([*SHAPE, "--float8", "rows", "--dtype", "float32"], "expected float16 or bfloat16"),
         ([*SHAPE, "--float8", "rows", "--training"], "in the forward only"),
-        (["--suite", "tf32", "--planner"], "not by --planner"),
         ([*EXPERTS, "--tf32"], "--tf32 is for dense layers"),
     ],
 )

@@ -223,7 +223,7 @@ CUTLASS_GLU_API Status gate_backward(const GateBackwardArgs& args, Stream stream
 // in another order. The same arguments always give the same bits.
 CUTLASS_GLU_API Status gate_backward_workspace_size(const GateBackwardArgs& args, size_t* bytes) noexcept;
 
-// Enqueues up to seven kernels. The host never reads the routing, so a captured graph follows a new one.
+// Enqueues up to eight kernels. The host never reads the routing, so a captured graph follows a new one.
 // The same arguments always give the same bits.
 CUTLASS_GLU_API Status experts(const ExpertsArgs& args, Stream stream) noexcept;
 

@@ -7,15 +7,15 @@
 
 #include "kernels/sm90/cooperative_finisher.cuh"
 #include "kernels/sm90/persistent_tiles.cuh"
+#include "kernels/sm90/scaled_mainloop.cuh"
 
 namespace cutlass_glu::detail::sm90 {
 
-template <class Stored, class Element, class TileShape, class StageCount, class Instructions, class Gates,
+template <class Stored, class Element, class TileShape, class StageCount, class Instruction, class Gates,
           Pass kPass>
 struct CooperativeGemm {
   static constexpr int kTileM = cute::size<0>(TileShape{});
   static constexpr int kColumns = cute::size<1>(TileShape{}) * weight_count(kPass) / 2;  // Of each box.
-  static constexpr int kSpans = kColumns / kSpan;
 
   static constexpr int kThreads = 3 * kWarpgroupThreads;
   static constexpr int kBlocksPerSm = 1;
@@ -25,14 +25,14 @@ struct CooperativeGemm {
   using Stages = Pipeline<Stored, kTileM, kColumns, StageCount::value>;
   using Tiles = BlockTiles<Stages, kPass>;
   using Scales = ScaleProducer<Stages, kTileM>;
-  using Product = CooperativeMainloop<Instructions, Stages, kSpans>;
-  using Finisher = CooperativeFinisher<Element, Gates, kSpans, weight_count(kPass) == 2>;
-  static_assert(kTileM == Product::kRows && cute::size<2>(TileShape{}) == Stages::kDepth);
+  using Product = CooperativeMainloop<Instruction, Stages, kTileM, kColumns>;
+  using Finisher = CooperativeFinisher<Element, Gates, kColumns, weight_count(kPass) == 2>;
+  static_assert(kTileM == 128 && cute::size<2>(TileShape{}) == Stages::kDepth);
 
   struct SharedStorage {
     Stages stages;
     StageScales<kTileM> scales[StageCount::value];
-    typename Finisher::Storage finisher;
+    typename Finisher::Storage warps[8];
     typename Stages::Barriers barriers;
   };
 
@@ -40,16 +40,10 @@ struct CooperativeGemm {
     Tiling tiling;
     Output output;
     Float8 float8;
-    int experiment;
   };
 
   static Params make_params(const Problem& problem, const Plan& plan) {
-#ifdef __CUDACC_RTC__
-    return {};
-#else
-    return {Tiling::of(problem, plan), problem.output, problem.float8,
-            getenv("EXP") ? atoi(getenv("EXP")) : 0};
-#endif
+    return {Tiling::of(problem, plan), problem.output, problem.float8};
   }
 
   CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
@@ -74,7 +68,7 @@ struct CooperativeGemm {
       }
     } else {
       cutlass::arch::warpgroup_reg_alloc<232>();
-      consume(params, tiles, shared, warpgroup - 1, warp % 4);
+      consume(params, tiles, shared, warpgroup - 1, warp - 4);
     }
   }
 
@@ -90,29 +84,21 @@ struct CooperativeGemm {
   CUTLASS_DEVICE static void consume(const Params& params, const Tiles& tiles, SharedStorage& shared,
                                      int consumer, int warp) {
     const Tiling& tiling = params.tiling;
-    Product product(shared.stages, shared.scales, shared.barriers, tiling.k_tiles, tiles.cluster_size);
+    Product product(consumer, shared.stages, shared.scales, shared.barriers, tiling.k_tiles,
+                    tiles.cluster_size);
     wait_for_previous_kernel();
-    unsigned began = clock(), ending = 0;
 
     for (int tile = tiles.first_tile; tile < tiling.order.count(); tile += tiling.clusters) {
       const auto [row, column] = tiles.origin(tiling.order[tile]);
       const int rows = params.output.m - int(row);
-      const TileShare<kSpans> share(consumer, rows);
-      if (share.is_idle() || rows <= 0 || column >= params.output.n) {
+      if (rows <= 64 * consumer || column >= params.output.n) {
         product.skip();
         continue;
       }
-      const Finisher finisher(params.output, params.float8, shared.finisher, {0, row, column, rows, 0}, share,
-                              warp);
-      typename Product::Sums sums = {};
-      product.run(share, sums);
-      ending -= clock();
-      finisher.finish(sums, tiling.k_tiles > StageCount::value ? params.experiment % 4 : 0);
-      ending += clock();
-    }
-    if (params.experiment >= 4 && blockIdx.x == 0 && threadIdx.x == 128) {
-      unsigned* o = static_cast<unsigned*>(params.output.y);
-      o[0] = clock() - began, o[1] = 0, o[2] = ending;
+      const Finisher finisher(params.output, params.float8, shared.warps, warp, 0, column);
+      float sums[kColumns] = {};
+      product.run(sums);
+      finisher.finish(sums, row + 16 * warp, rows - 16 * warp, product.takes_turns(rows));
     }
   }
 };

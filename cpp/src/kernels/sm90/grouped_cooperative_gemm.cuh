@@ -9,15 +9,15 @@
 
 #include "kernels/sm90/cooperative_finisher.cuh"
 #include "kernels/sm90/expert_loads.cuh"
+#include "kernels/sm90/scaled_mainloop.cuh"
 
 namespace cutlass_glu::detail::sm90 {
 
-template <class Stored, class Element, class TileShape, class StageCount, class Instructions, class Gates,
+template <class Stored, class Element, class TileShape, class StageCount, class Instruction, class Gates,
           Pass kPass>
 struct GroupedCooperativeGemm {
   static constexpr int kTokens = cute::size<0>(TileShape{}), kTileN = cute::size<1>(TileShape{});
   static constexpr int kColumns = kTileN * weight_count(kPass) / 2;  // Of each box.
-  static constexpr int kSpans = kColumns / kSpan;
   static constexpr bool kIsGated = weight_count(kPass) == 2;
 
   static constexpr int kThreads = 3 * kWarpgroupThreads;
@@ -32,14 +32,14 @@ struct GroupedCooperativeGemm {
   using Scheduler = TileScheduler<kTokens, kIsGated, 64>;
   using Loader = ExpertLoader<Stages, kTokens, false, kGatherThreads>;
   using Scales = ScaleProducer<Stages, kTokens>;
-  using Product = CooperativeMainloop<Instructions, Stages, kSpans>;
-  using Finisher = CooperativeFinisher<Element, Gates, kSpans, kIsGated>;
-  static_assert(kTokens == Product::kRows && cute::size<2>(TileShape{}) == Stages::kDepth);
+  using Product = CooperativeMainloop<Instruction, Stages, kTokens, kColumns>;
+  using Finisher = CooperativeFinisher<Element, Gates, kColumns, kIsGated>;
+  static_assert((kTokens == 64 || kTokens == 128) && cute::size<2>(TileShape{}) == Stages::kDepth);
 
   struct SharedStorage {
     Stages stages;
     StageScales<kTokens> scales[StageCount::value];
-    typename Finisher::Storage finisher;
+    typename Finisher::Storage warps[8];
     typename Scheduler::Storage table;
     TileQueue<kTokens> queue;
     typename Stages::Barriers barriers;
@@ -51,7 +51,7 @@ struct GroupedCooperativeGemm {
     Output output;
     Groups groups;
     Float8 float8;
-    int k_tiles, tile_columns, experiment;
+    int k_tiles, tile_columns;
   };
 
   static Params make_params(const Problem& problem, const Plan& plan) {
@@ -61,8 +61,7 @@ struct GroupedCooperativeGemm {
             problem.groups,
             problem.float8,
             int(ceil_div<int64_t>(problem.extents.k, Stages::kDepth)),
-            plan.tile_columns,
-            getenv("EXP") ? atoi(getenv("EXP")) : 0};
+            plan.tile_columns};
   }
 
   CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
@@ -83,7 +82,7 @@ struct GroupedCooperativeGemm {
       produce(params, shared, warp, gathers);
     } else {
       cutlass::arch::warpgroup_reg_alloc<224>();
-      consume(params, shared, warpgroup - 1, warp % 4);
+      consume(params, shared, warpgroup - 1, warp - 4);
     }
   }
 
@@ -124,24 +123,23 @@ struct GroupedCooperativeGemm {
   }
 
   CUTLASS_DEVICE static void consume(const Params& params, SharedStorage& shared, int consumer, int warp) {
-    Product product(shared.stages, shared.scales, shared.barriers, params.k_tiles, 1);
+    Product product(consumer, shared.stages, shared.scales, shared.barriers, params.k_tiles, 1);
     wait_for_previous_kernel();
 
     for (int turn = 0;; ++turn) {
       const ExpertTile tile = shared.queue.take(turn);
+      // The compiler must see that this is the same across the warp, or it serialises wgmma.
       const int rows = __shfl_sync(kAllLanes, int{tile.rows}, 0);
       if (rows == 0) return;
-      const TileShare<kSpans> share(consumer, rows);
-      if (share.is_idle()) {
+      if (rows <= 64 * consumer) {
         product.skip();
         continue;
       }
-      const TilePlace place{tile.expert, unsigned(tile.first_row), unsigned(tile.column), rows,
-                            tile.expert * params.groups.bias_stride};
-      const Finisher finisher(params.output, params.float8, shared.finisher, place, share, warp);
-      typename Product::Sums sums = {};
-      product.run(share, sums);
-      finisher.finish(sums, params.k_tiles > StageCount::value ? params.experiment : 0);
+      const Finisher finisher(params.output, params.float8, shared.warps, warp, tile.expert, tile.column);
+      float sums[kColumns] = {};
+      product.run(sums);
+      finisher.finish(sums, tile.first_row + 16 * warp, rows - 16 * warp, product.takes_turns(rows),
+                      tile.expert * params.groups.bias_stride);
     }
   }
 };

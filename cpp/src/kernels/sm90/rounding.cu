@@ -1,4 +1,4 @@
-// Rounds a 16-bit x for a float8 GEMM.
+// Rounds 16-bit activations for a float8 GEMM.
 #include "kernels/elementwise.cuh"
 #include "kernels/large_launch.cuh"
 #include "kernels/sm90/e4m3.cuh"
@@ -70,7 +70,9 @@ __global__ void __launch_bounds__(kThreads) round_activations(const __grid_const
   if (!has_row) return;
 
   const sm90::E4m3Unit unit(largest);
-  if (member == 0) job.to.scales[int64_t{group} * job.to.rows + row] = unit.scale;
+  // A row's scale goes to each of its groups, so that any kernel can read it.
+  const bool has_group = job.teams_in_row > 1 ? member == 0 : member < job.to.stride / kBlockSide;
+  if (has_group) job.to.scales[int64_t{group + member} * job.to.rows + row] = unit.scale;
   char* const target = static_cast<char*>(job.to.data) + row * job.to.stride;
 #pragma unroll
   for (int i = 0; i < kUnits; ++i) {
@@ -85,16 +87,16 @@ __global__ void __launch_bounds__(kThreads) round_activations(const __grid_const
 
 }  // namespace
 
-void round_x(const Problem& problem, Format format, Stream stream) {
-  const Rounded& to = problem.float8.x;
-  const int64_t length = format == Format::kFloat8Rows ? to.stride : kBlockSide;
+void round_to_float8(DataType dtype, Operand from, int columns, const Rounded& to, bool by_row,
+                     Stream stream) {
+  const int64_t length = by_row ? to.stride : kBlockSide;
   int team_log2 = 0;
   while (kThreadColumns << team_log2 < length) ++team_log2;
-  const Rounding job{problem.operands.x, to, int(problem.extents.k), team_log2, int(to.stride / length)};
+  const Rounding job{from, to, columns, team_log2, int(to.stride / length)};
   const int64_t blocks = ceil_div<int64_t>(int64_t{to.rows} * job.teams_in_row << team_log2, kThreads);
-  const auto kernel = problem.dtype == DataType::kFloat16 ? round_activations<cutlass::half_t>
-                                                          : round_activations<cutlass::bfloat16_t>;
-  launch_early(kernel, dim3(blocks), kThreads, stream, job, "rounding x to float8");
+  const auto kernel = dtype == DataType::kFloat16 ? round_activations<cutlass::half_t>
+                                                  : round_activations<cutlass::bfloat16_t>;
+  launch_early(kernel, dim3(blocks), kThreads, stream, job, "rounding to float8");
 }
 
 }  // namespace cutlass_glu::detail

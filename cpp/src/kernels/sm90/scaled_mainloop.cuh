@@ -16,17 +16,17 @@ CUTLASS_DEVICE void start_part(A a, B b, float* part, cute::int_sequence<kIndice
     Instruction::fma(a(k), b(k), part[kIndices]..., cute::GMMA::ScaleOut(k > 0));
 }
 
-template <int kCount>
+// The latest kLater parts may still be on their way.
+template <int kLater = 0, int kCount>
 CUTLASS_DEVICE void wait_for_part(float (&part)[kCount]) {
-  cute::warpgroup_wait<0>();
+  cute::warpgroup_wait<kLater>();
   CUTE_UNROLL
   for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(part[i]);
 }
 
 // sum += factor * part, unless the weight's scale is 0; see scaled(). A branch here would serialise wgmma.
 CUTLASS_DEVICE void add_part(float& sum, float part, float factor, float scale) {
-  asm volatile(
-      "{ .reg .pred counts; setp.neu.f32 counts, %3, 0f00000000; @counts fma.rn.f32 %0, %1, %2, %0; }"
+  asm("{ .reg .pred counts; setp.neu.f32 counts, %3, 0f00000000; @counts fma.rn.f32 %0, %1, %2, %0; }"
       : "+f"(sum)
       : "f"(part), "f"(factor), "f"(scale));
 }
@@ -39,128 +39,144 @@ CUTLASS_DEVICE void release_stage(Barriers& barriers, int stage, int first_share
   barriers.empty[stage].arrive(first_sharer + lane, lane < sharers);
 }
 
-// Which part of a tile of 128 tokens one of its two warpgroups takes. Each takes 64 tokens. But if there are
-// no more than that, it is *narrow*: then each takes one span of both boxes, if there are two.
-template <int kSpans>
-struct TileShare {
-  int consumer;
-  bool is_narrow;
-
-  // `rows` must be known to be the same across the warp, or the compiler serialises wgmma.
-  CUTLASS_DEVICE TileShare(int consumer, int rows) : consumer(consumer), is_narrow(rows <= 64) {}
-
-  CUTLASS_DEVICE bool is_idle() const { return kSpans == 1 && is_narrow && consumer == 1; }
-  CUTLASS_DEVICE bool splits() const { return kSpans == 2 && is_narrow; }
-  CUTLASS_DEVICE int first_row() const { return is_narrow ? 0 : 64 * consumer; }
-  CUTLASS_DEVICE int first_span() const { return splits() ? consumer : 0; }
-};
-
-// Instructions is a tuple of the wgmmas that are one span and two spans wide. A span's sums are those of its
-// first box and then of its second.
-template <class Instructions, class Stages, int kSpans>
+// One of two warpgroups, each of which takes 64 of a tile's kRows tokens, and both boxes of kColumns weights.
+template <class Instruction, class Stages, int kRows, int kColumns>
 class CooperativeMainloop {
  public:
-  static constexpr int kRows = 128;
-  using Sums = float[kSpans][kSpan];
-
-  CUTLASS_DEVICE CooperativeMainloop(Stages& stages, const StageScales<kRows>* scales,
+  CUTLASS_DEVICE CooperativeMainloop(int consumer, Stages& stages, const StageScales<kRows>* scales,
                                      typename Stages::Barriers& barriers, int k_tiles, int sharers)
-      : stages_(stages), scales_(scales), barriers_(barriers), k_tiles_(k_tiles), sharers_(sharers) {}
+      : consumer_(consumer),
+        stages_(stages),
+        scales_(scales),
+        barriers_(barriers),
+        k_tiles_(k_tiles),
+        sharers_(sharers) {}
 
-  // Adds up the next tile. A warpgroup that splits it gets its span in the place of the first.
-  CUTLASS_DEVICE void run(TileShare<kSpans> share, Sums& sums) {
-    const auto a = fragment_of_x();
-    const auto x_at = [&](int block, int stage) {
-      return [&, block, stage](int k) { return a(0, block, k, stage); };
-    };
-    if (share.splits()) {
-      const auto b = fragment_of_weights<Narrow>();
-      const auto start = [&](int stage, int, float* part) {
-        CUTE_UNROLL
-        for (int box = 0; box < 2; ++box) {
-          start_part<Narrow>(
-              x_at(0, stage), [&](int k) { return b(0, kSpans * box + share.consumer, k, stage); },
-              part + box * kPiece, cute::make_int_sequence<kPiece>{});
-        }
-      };
-      sweep<1>(0, share.consumer, start, sums);
+  // Adds up the next tile.
+  CUTLASS_DEVICE void run(float (&sums)[kColumns]) {
+    if constexpr (kColumns == kPart) {
+      run_with_two_parts(sums);
     } else {
-      const auto b = fragment_of_weights<Wide>();
-      const auto start = [&](int stage, int chunk, float* part) {
-        start_part<Wide>(
-            x_at(share.consumer, stage), [&](int k) { return b(0, chunk, k, stage); }, part,
-            cute::make_int_sequence<2 * kPiece>{});
-      };
-      sweep<kSpans>(64 * share.consumer, 0, start, sums);
+      run_with_one_part(sums);
     }
   }
 
-  // For a warpgroup that has no part in the next tile.
+  // Whether the two may take turns to finish a tile of `rows` tokens. After a long K that gains nothing.
+  CUTLASS_DEVICE bool takes_turns(int rows) const {
+    constexpr int kMostTiles = 24;
+    return rows > 64 && k_tiles_ > Stages::State::Stages && k_tiles_ <= kMostTiles;
+  }
+
+  // For a warpgroup that has no tokens in the next tile.
   CUTLASS_DEVICE void skip() {
     CUTE_NO_UNROLL
-    for (int left = k_tiles_; left > 0; --left, ++state_) {
-      wait_for_stage();
-      release_stage(barriers_, state_.index(), 0, sharers_);
-    }
+    for (int left = k_tiles_; left > 0; --left, ++state_) wait_for_stage(), release(state_.index());
   }
 
  private:
-  using Narrow = cute::tuple_element_t<0, Instructions>;
-  using Wide = cute::tuple_element_t<1, Instructions>;
-  static constexpr int kPiece = kSpan / 2;  // A thread's sums in one span of one box.
+  static constexpr int kPart = 64;  // A thread's sums of one wgmma, which is two spans wide.
 
-  CUTLASS_DEVICE auto fragment_of_x() const {  // (1, 64 rows, k, stage)
-    const auto thread = cute::make_tiled_mma(Wide{}).get_slice(0);
-    return thread.make_fragment_A(thread.partition_A(stages_.x_tensor()));
-  }
-
-  template <class Instruction>
-  CUTLASS_DEVICE auto fragment_of_weights() const {
-    const auto thread = cute::make_tiled_mma(Instruction{}).get_slice(0);
-    return thread.make_fragment_B(thread.partition_B(stages_.weight_tensor()));
-  }
+  struct Scales {
+    float4 weights;
+    float x[2];
+  };
 
   CUTLASS_DEVICE void wait_for_stage() const { barriers_.full[state_.index()].wait(state_.phase()); }
+  CUTLASS_DEVICE void release(int stage) const { release_stage(barriers_, stage, 0, sharers_); }
 
-  // The registers hold one part, of two pieces, so a stage takes kChunks of those in turn. Between one part's
-  // end and the next one's start this warpgroup does nothing but add, or the tensor cores would run dry.
-  template <int kChunks, class Start>
-  CUTLASS_DEVICE void sweep(int first_row, int first_span, Start start, Sums& sums) {
-    const int row = first_row + threadIdx.x % kRows / 32 * 16 + threadIdx.x % 32 / 4;
-    float part[2 * kPiece] = {};  // Left unset, it makes the compiler serialise wgmma.
-    float of_weights[2 * kChunks], of_x[2];
-    const auto begin = [&](int stage, int chunk) {
-      cute::warpgroup_arrive(), start(stage, chunk, part), cute::warpgroup_commit_batch();
-    };
-    const auto add = [&](int chunk) {
-      CUTE_UNROLL
-      for (int i = 0; i < 2 * kPiece; ++i) {
-        const int piece = 2 * chunk + i / kPiece, box = piece / kChunks, span = piece % kChunks;
-        add_part(sums[span][box * kPiece + i % kPiece], part[i], of_weights[piece] * of_x[i / 2 % 2],
-                 of_weights[piece]);
-      }
-    };
+  // From sum `first` on.
+  CUTLASS_DEVICE void start(int stage, int first, float (&part)[kPart]) const {
+    const auto thread = cute::make_tiled_mma(Instruction{}).get_slice(0);
+    const auto a = thread.make_fragment_A(thread.partition_A(stages_.x_tensor()));  // (1, consumer, k, stage)
+    const auto b = thread.make_fragment_B(thread.partition_B(stages_.weight_tensor()));
+    cute::warpgroup_arrive();
+    start_part<Instruction>([&](int k) { return a(0, consumer_, k, stage); },
+                            [&](int k) { return b(0, first / kPart, k, stage); }, part,
+                            cute::make_int_sequence<kPart>{});
+    cute::warpgroup_commit_batch();
+  }
 
-    int stage = state_.index();
-    wait_for_stage(), begin(stage, 0);
+  CUTLASS_DEVICE Scales scales_of(int stage) const {
+    const int row = 64 * consumer_ + threadIdx.x % kWarpgroupThreads / 32 * 16 + threadIdx.x % 32 / 4;
+    const StageScales<kRows>& own = scales_[stage];
+    return {*reinterpret_cast<const float4*>(own.weights), {own.x[row], own.x[row + 8]}};
+  }
+
+  CUTLASS_DEVICE static void add(float (&sums)[kColumns], int first, const float (&part)[kPart],
+                                 const Scales& scales) {
+    const float of_weights[2][2] = {{scales.weights.x, scales.weights.y},
+                                    {scales.weights.z, scales.weights.w}};
     CUTE_UNROLL
-    for (int i = 0; i < kChunks * kSpan; ++i) cute::warpgroup_fence_operand(sums[i / kSpan][i % kSpan]);
-    CUTE_NO_UNROLL
-    for (int left = k_tiles_;;) {
-      const StageScales<kRows>& scales = scales_[stage];
-      CUTE_UNROLL
-      for (int piece = 0; piece < 2 * kChunks; ++piece)
-        of_weights[piece] = scales.weights[piece / kChunks][first_span + piece % kChunks];
-      of_x[0] = scales.x[row], of_x[1] = scales.x[row + 8];
-      if constexpr (kChunks == 2) wait_for_part(part), add(0), begin(stage, 1);
-      ++state_;
-      if (--left > 0) wait_for_stage();
-      wait_for_part(part), release_stage(barriers_, stage, 0, sharers_), add(kChunks - 1);
-      if (left == 0) break;
-      begin(stage = state_.index(), 0);
+    for (int i = 0; i < kPart; ++i) {
+      const float scale =
+          of_weights[(first + i) / (kColumns / 2)][(first + i) % (kColumns / 2) / (kSpan / 2)];
+      add_part(sums[first + i], part[i], scale * scales.x[i / 2 % 2], scale);
     }
   }
 
+  // The registers hold no more. While this warpgroup adds, the tensor cores work for the other.
+  CUTLASS_DEVICE void run_with_one_part(float (&sums)[kColumns]) {
+    int left = k_tiles_;
+    CUTE_NO_UNROLL
+    do {
+      wait_for_stage();
+      CUTE_NO_UNROLL
+      while (add_stage(sums) & (--left > 0)) {
+      }
+    } while (left > 0);
+  }
+
+  // Returns whether the next has arrived, which it asks while it has to wait anyway.
+  CUTLASS_DEVICE bool add_stage(float (&sums)[kColumns]) {
+    const int stage = state_.index();
+    bool has_arrived;
+    ++state_;
+    Scales scales;
+    CUTE_UNROLL
+    for (int first = 0; first < kColumns; first += kPart) {
+      float part[kPart];
+      start(stage, first, part);
+      if (first == 0) scales = scales_of(stage);
+      if (first > 0) has_arrived = __all_sync(~0u, barriers_.full[state_.index()].test_wait(state_.phase()));
+      wait_for_part(part);
+      if (first > 0) release(stage);
+      add(sums, first, part, scales);
+    }
+    return has_arrived;
+  }
+
+  CUTLASS_DEVICE void run_with_two_parts(float (&sums)[kColumns]) {
+    constexpr int kRun = 4;
+    int left = k_tiles_;
+    CUTE_NO_UNROLL
+    for (; left >= kRun; left -= kRun) add_stages<kRun>(sums);
+    CUTE_NO_UNROLL
+    for (; left > 0; --left) add_stages<1>(sums);
+  }
+
+  // Each is added while the next is on its way. The compiler cannot follow that from one turn of a loop to
+  // the next, and would serialise wgmma.
+  template <int kCount>
+  CUTLASS_DEVICE void add_stages(float (&sums)[kColumns]) {
+    float parts[2][kPart];
+    wait_for_stage(), start(state_.index(), 0, parts[0]);
+    CUTE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const int stage = state_.index();
+      const Scales scales = scales_of(stage);
+      ++state_;
+      if (i + 1 < kCount) {
+        wait_for_stage(), start(state_.index(), 0, parts[1 - i % 2]), wait_for_part<1>(parts[i % 2]);
+      } else {
+        wait_for_part(parts[i % 2]);
+      }
+      release(stage), add(sums, 0, parts[i % 2], scales);
+      CUTE_UNROLL
+      for (float& sum : sums) cute::warpgroup_fence_operand(sum);  // Before the part is used again.
+    }
+  }
+
+  const int consumer_;
   Stages& stages_;
   const StageScales<kRows>* const scales_;
   typename Stages::Barriers& barriers_;
