@@ -24,6 +24,7 @@ from cutlass_glu._engine.library import native
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = ROOT / "cpp/src/cost_model.cpp"
 CONSTANT = re.compile(r"\b(k[A-Z]\w*) =\s+([\d.]+(?:e-?\d+)?)(?=[,;])")
+KINDS = "results", "experts", "float8", "float8_experts", "tf32"  # In the JSON.
 ENTRY = """
 #include "made_up_cards.h"
 using namespace cutlass_glu::detail;
@@ -75,9 +76,7 @@ def compiled(source: str, names: Sequence[str], folder: Path) -> Estimate:
 def gemms_in(paths: Sequence[Path]) -> list[Gemm]:
     """With only the times of kernels that the build still has."""
     reports = [json.loads(path.read_text()) for path in paths]
-    gemms = [
-        gemm for report in reports for rows in report.values() if isinstance(rows, list) for gemm in rows
-    ]
+    gemms = [gemm for report in reports for kind in KINDS for gemm in report.get(kind, ())]
     for gemm in gemms:
         gemm["microseconds"] = {
             name: time for name, time in gemm["microseconds"].items() if name in native.KERNELS

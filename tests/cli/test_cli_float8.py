@@ -289,10 +289,10 @@ def test_the_suites():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("option", [["--float8", "rows"], ["--tf32"]], ids=str)
-def test_bench_checks_the_planner(hopper, bench, option):
-    ((verdict,),) = (rows for rows in bench("--planner", *SHAPE, *option).values() if isinstance(rows, list))
-    assert all(option[0][2:] in name for name in verdict["estimates"])
+@pytest.mark.parametrize(("kind", "option"), [("float8", ["--float8", "rows"]), ("tf32", ["--tf32"])])
+def test_bench_checks_the_planner(hopper, bench, kind, option):
+    (verdict,) = bench("--planner", *SHAPE, *option)[kind]
+    assert all(kind in name for name in verdict["estimates"])
     assert verdict["over_best"] >= 1
 
 

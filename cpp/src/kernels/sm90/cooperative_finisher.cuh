@@ -6,17 +6,22 @@
 
 #include "kernels/sm90/e4m3.cuh"
 #include "kernels/sm90/row_scales.cuh"
+#include "kernels/sm90/tile_store.cuh"
 
 namespace cutlass_glu::detail::sm90 {
 
-template <class Element, class Gates, int kColumns, bool kIsGated>
+// If it kHasBoxes, it has the shared memory to store by TMA.
+template <class Element, class Gates, int kColumns, bool kIsGated, bool kHasBoxes = false>
 class CooperativeFinisher {
   using Sums = WarpSums<1, kColumns>;
   using Store = WarpStore<Element, 1, 64, kColumns>;
   static constexpr bool kMayRound = kIsGated && kColumns == kBlockSide;
 
  public:
+  using Boxes = TileStore<Store, 1>;
+
   union Storage {
+    cute::conditional_t<kHasBoxes, typename Boxes::Storage, char> boxes;
     typename Store::Storage store;
     alignas(16) uint16_t rounded[kMayRound ? 16 : 1][kBlockSide / 2 + 8];  // Padded against bank conflicts.
   };
@@ -40,12 +45,13 @@ class CooperativeFinisher {
   // is back at its products while the second finishes. Both must then have rows, and neither be able to get a
   // whole tile ahead.
   CUTLASS_DEVICE void finish(float (&sums)[kColumns], int64_t first_row, int rows, bool take_turns,
-                             int64_t first_bias = 0) const {
+                             int64_t first_bias, const CUtensorMap* y_map = nullptr) const {
     using cutlass::arch::NamedBarrier;
     const bool is_first = warp_ < 4;
     const uint32_t pair_of_warps = warp_ % 4;
     if (take_turns && !is_first) NamedBarrier::sync(64, pair_of_warps);
     if (rows <= 0) return;
+    if (kHasBoxes) drain_stores();
     if (!has_blocks(float8_))
       scales_.template apply<Sums>(sums, storage_.store.columns, [](int) { return 1.0f; });
     if (has_bias(output_)) add_biases(sums, first_bias);
@@ -63,6 +69,14 @@ class CooperativeFinisher {
         cutlass::Array<float, 2> pair;
         pair[0] = sums[index], pair[1] = sums[index + 1];
         results.pairs[i % 2][i / 2] = round_pair<Element>(pair);
+      }
+      if constexpr (kHasBoxes) {
+        if (y_map) {
+          if (box > 0) drain_stores();
+          Boxes::store(*y_map, storage_.boxes, results, first_row, column_ + box * kColumns, rows);
+          __syncwarp();  // Or the compiler takes the warp to have diverged, which slows the next mainloop.
+          continue;
+        }
       }
       Store::store(results, storage_.store, output_, first_row, int64_t{column_} + box * kColumns, rows,
                    kColumns);

@@ -1,6 +1,6 @@
 // The Hopper GEMM for float8 with scales that change along K. It is persistent, and loads as the ping-pong
 // kernel does. But scaled sums take more registers, so the two consumer warpgroups share each tile, and one
-// scales its part while the tensor cores work for the other.
+// scales its part while the tensor cores work for the other. It takes no cluster.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -26,13 +26,13 @@ struct CooperativeGemm {
   using Tiles = BlockTiles<Stages, kPass>;
   using Scales = ScaleProducer<Stages, kTileM>;
   using Product = CooperativeMainloop<Instruction, Stages, kTileM, kColumns>;
-  using Finisher = CooperativeFinisher<Element, Gates, kColumns, weight_count(kPass) == 2>;
+  using Finisher = CooperativeFinisher<Element, Gates, kColumns, weight_count(kPass) == 2, true>;
   static_assert(kTileM == 128 && cute::size<2>(TileShape{}) == Stages::kDepth);
 
   struct SharedStorage {
     Stages stages;
-    StageScales<kTileM> scales[StageCount::value];
     typename Finisher::Storage warps[8];
+    StageScales<kTileM> scales[StageCount::value];
     typename Stages::Barriers barriers;
   };
 
@@ -40,10 +40,15 @@ struct CooperativeGemm {
     Tiling tiling;
     Output output;
     Float8 float8;
+    bool stores_by_tma;
+    CUtensorMap y_map;
   };
 
   static Params make_params(const Problem& problem, const Plan& plan) {
-    return {Tiling::of(problem, plan), problem.output, problem.float8};
+    using Boxes = typename Finisher::Boxes;
+    const bool stores_by_tma = problem.output.y && Boxes::can_store(problem.output);
+    return {Tiling::of(problem, plan), problem.output, problem.float8, stores_by_tma,
+            stores_by_tma ? Boxes::make_map(problem.output) : CUtensorMap{}};
   }
 
   CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
@@ -53,7 +58,8 @@ struct CooperativeGemm {
       if (warp < kInputCount) {
         prefetch_descriptors(params.tiling.inputs.each[warp]);
       } else {
-        shared.barriers.init(8 * tiles.cluster_size, kInputCount + Scales::kArrivals);
+        shared.barriers.init(2 * kWarpgroupThreads, kInputCount + Scales::kArrivals);
+        if (params.stores_by_tma) cute::prefetch_tma_descriptor(&params.y_map);
       }
     }
     tiles.start();
@@ -84,22 +90,23 @@ struct CooperativeGemm {
   CUTLASS_DEVICE static void consume(const Params& params, const Tiles& tiles, SharedStorage& shared,
                                      int consumer, int warp) {
     const Tiling& tiling = params.tiling;
-    Product product(consumer, shared.stages, shared.scales, shared.barriers, tiling.k_tiles,
-                    tiles.cluster_size);
+    Product product(consumer, shared.stages, shared.scales, shared.barriers, tiling.k_tiles);
     wait_for_previous_kernel();
 
     for (int tile = tiles.first_tile; tile < tiling.order.count(); tile += tiling.clusters) {
       const auto [row, column] = tiles.origin(tiling.order[tile]);
       const int rows = params.output.m - int(row);
-      if (rows <= 64 * consumer || column >= params.output.n) {
+      if (rows <= 64 * consumer) {
         product.skip();
         continue;
       }
       const Finisher finisher(params.output, params.float8, shared.warps, warp, 0, column);
       float sums[kColumns] = {};
       product.run(sums);
-      finisher.finish(sums, row + 16 * warp, rows - 16 * warp, product.takes_turns(rows));
+      finisher.finish(sums, row + 16 * warp, rows - 16 * warp, product.takes_turns(rows), 0,
+                      params.stores_by_tma ? &params.y_map : nullptr);
     }
+    drain_stores();
   }
 };
 

@@ -109,7 +109,8 @@ struct DecodeGemm {
     const Work work(params);
     const int input = cutlass::canonical_warp_idx_sync() - 4;
     const bool is_producer = input >= 0;
-    if (threadIdx.x == 0) shared.barriers.init(4, kInputCount + kIsScaled * Scales::kArrivals);
+    if (threadIdx.x == 0)
+      shared.barriers.init(kIsScaled ? kWarpgroupThreads : 4, kInputCount + kIsScaled * Scales::kArrivals);
     if (is_producer && !(kIsScaled && input == kInputCount) && cute::elect_one_sync())
       prefetch_descriptors(params.inputs.each[input]);
     // DRAM can start on the first K tile while the previous kernel finishes.
@@ -183,8 +184,7 @@ struct DecodeGemm {
     const int k_tiles = work.k_end - work.k_begin;
     if constexpr (kIsScaled) {
       ScaledDecodeMainloop<Instruction, Stages, kTokens>::run(shared.stages, shared.scales, shared.barriers,
-                                                              work.places(params), k_tiles, work.rank,
-                                                              accumulators);
+                                                              work.places(params), k_tiles, accumulators);
     } else {
       typename Stages::State state;
       Product::run(shared.stages.weight_tensor(), shared.stages.x_tensor(), accumulators, shared.barriers,

@@ -72,7 +72,7 @@ struct GroupedCooperativeGemm {
       if (!gathers) cute::prefetch_tma_descriptor(&params.token_map);
     } else if (threadIdx.x == 32) {
       shared.queue.init((gathers ? kGatherThreads : 2) + 32 + 2 * kWarpgroupThreads);
-      shared.barriers.init(8, 2 + (gathers ? kGatherThreads : 1) + Scales::kArrivals);
+      shared.barriers.init(2 * kWarpgroupThreads, 2 + (gathers ? kGatherThreads : 1) + Scales::kArrivals);
     }
     __syncthreads();
 
@@ -123,7 +123,7 @@ struct GroupedCooperativeGemm {
   }
 
   CUTLASS_DEVICE static void consume(const Params& params, SharedStorage& shared, int consumer, int warp) {
-    Product product(consumer, shared.stages, shared.scales, shared.barriers, params.k_tiles, 1);
+    Product product(consumer, shared.stages, shared.scales, shared.barriers, params.k_tiles);
     wait_for_previous_kernel();
 
     for (int turn = 0;; ++turn) {

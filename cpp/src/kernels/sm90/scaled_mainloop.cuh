@@ -31,12 +31,11 @@ CUTLASS_DEVICE void add_part(float& sum, float part, float factor, float scale) 
       : "f"(part), "f"(factor), "f"(scale));
 }
 
-// A warp frees a stage in the first `sharers` blocks from `first_sharer` on.
+// By every thread, since each has read scales from the stage.
 template <class Barriers>
-CUTLASS_DEVICE void release_stage(Barriers& barriers, int stage, int first_sharer, int sharers) {
-  const int lane = threadIdx.x % 32;
-  __syncwarp();  // Every lane has read its scales.
-  barriers.empty[stage].arrive(first_sharer + lane, lane < sharers);
+CUTLASS_DEVICE void release_stage(Barriers& barriers, int stage) {
+  asm volatile("" ::: "memory");
+  barriers.empty[stage].arrive();
 }
 
 // One of two warpgroups, each of which takes 64 of a tile's kRows tokens, and both boxes of kColumns weights.
@@ -44,13 +43,8 @@ template <class Instruction, class Stages, int kRows, int kColumns>
 class CooperativeMainloop {
  public:
   CUTLASS_DEVICE CooperativeMainloop(int consumer, Stages& stages, const StageScales<kRows>* scales,
-                                     typename Stages::Barriers& barriers, int k_tiles, int sharers)
-      : consumer_(consumer),
-        stages_(stages),
-        scales_(scales),
-        barriers_(barriers),
-        k_tiles_(k_tiles),
-        sharers_(sharers) {}
+                                     typename Stages::Barriers& barriers, int k_tiles)
+      : consumer_(consumer), stages_(stages), scales_(scales), barriers_(barriers), k_tiles_(k_tiles) {}
 
   // Adds up the next tile.
   CUTLASS_DEVICE void run(float (&sums)[kColumns]) {
@@ -82,7 +76,7 @@ class CooperativeMainloop {
   };
 
   CUTLASS_DEVICE void wait_for_stage() const { barriers_.full[state_.index()].wait(state_.phase()); }
-  CUTLASS_DEVICE void release(int stage) const { release_stage(barriers_, stage, 0, sharers_); }
+  CUTLASS_DEVICE void release(int stage) const { release_stage(barriers_, stage); }
 
   // From sum `first` on.
   CUTLASS_DEVICE void start(int stage, int first, float (&part)[kPart]) const {
@@ -180,7 +174,7 @@ class CooperativeMainloop {
   Stages& stages_;
   const StageScales<kRows>* const scales_;
   typename Stages::Barriers& barriers_;
-  const int k_tiles_, sharers_;
+  const int k_tiles_;
   typename Stages::State state_;
 };
 
@@ -192,7 +186,7 @@ struct ScaledDecodeMainloop {
   template <class Sums>
   CUTLASS_DEVICE static void run(Stages& stages, const StageScales<kTokens>* scales,
                                  typename Stages::Barriers& barriers, const BoxPlaces& places, int k_tiles,
-                                 int rank, Sums& sums) {
+                                 Sums& sums) {
     const auto thread = cute::make_tiled_mma(Instruction{}).get_slice(0);
     const auto a = thread.make_fragment_A(thread.partition_A(stages.weight_tensor()));  // (1, box, k, stage)
     const auto b = thread.make_fragment_B(thread.partition_B(stages.x_tensor()));
@@ -222,7 +216,7 @@ struct ScaledDecodeMainloop {
       for (int i = 0; i < kTokens / 8; ++i)
         of_x[i] = reinterpret_cast<const float2*>(scales[stage].x)[4 * i + lane % 4];
       wait_for_part(part);
-      release_stage(barriers, stage, rank, 1);
+      release_stage(barriers, stage);
       CUTE_UNROLL
       for (int i = 0; i < kTokens; ++i) {
         const float scale = of_weights[i / kHalf][i / 2 % 2];
