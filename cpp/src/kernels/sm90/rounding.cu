@@ -9,6 +9,7 @@ namespace cutlass_glu::detail {
 namespace {
 
 constexpr int kThreads = 256, kUnits = 4;  // Of 16 bytes, for each thread.
+constexpr int kEarlyBlocks = 1024;         // About as many as can start while the kernel before is ending.
 constexpr int kThreadColumns = kUnits * kRowAlignment;
 static_assert(kThreads * kThreadColumns >= kMaxWholeK, "a block must hold a row");
 
@@ -18,6 +19,7 @@ struct Rounding {
   Rounded to;
   int k;
   int team_log2, teams_in_row;
+  bool follows_gemm;
 };
 
 template <class Element>
@@ -32,6 +34,11 @@ __global__ void __launch_bounds__(kThreads) round_activations(const __grid_const
   };
   const bool has_row = row < job.to.rows;
   const Element* const source = static_cast<const Element*>(job.x.data) + row * job.x.stride;
+  // A GEMM of ours has waited for all before it, so the next one may start on its weights at once.
+  if (job.follows_gemm) asm volatile("griddepcontrol.launch_dependents;");
+  const int64_t share = (int64_t{group} * size + member) * kThreadColumns;
+  if (!job.follows_gemm && blockIdx.x < kEarlyBlocks && has_row && share < job.k)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(source + share));
   sm90::wait_for_previous_kernel();
 
   uint4 units[kUnits];
@@ -85,18 +92,29 @@ __global__ void __launch_bounds__(kThreads) round_activations(const __grid_const
   }
 }
 
-}  // namespace
-
-void round_to_float8(DataType dtype, Operand from, int columns, const Rounded& to, bool by_row,
-                     Stream stream) {
+void launch_rounding(DataType dtype, Operand from, int columns, const Rounded& to, bool by_row,
+                     bool follows_gemm, Stream stream) {
   const int64_t length = by_row ? to.stride : kBlockSide;
   int team_log2 = 0;
   while (kThreadColumns << team_log2 < length) ++team_log2;
-  const Rounding job{from, to, columns, team_log2, int(to.stride / length)};
+  const Rounding job{from, to, columns, team_log2, int(to.stride / length), follows_gemm};
   const int64_t blocks = ceil_div<int64_t>(int64_t{to.rows} * job.teams_in_row << team_log2, kThreads);
   const auto kernel = dtype == DataType::kFloat16 ? round_activations<cutlass::half_t>
                                                   : round_activations<cutlass::bfloat16_t>;
   launch_early(kernel, dim3(blocks), kThreads, stream, job, "rounding to float8");
+}
+
+}  // namespace
+
+void round_x(const Problem& problem, Stream stream) {
+  const Extents& extents = problem.extents;
+  const bool by_row = extents.format == Format::kFloat8Rows && extents.k <= kMaxWholeK;
+  launch_rounding(problem.dtype, problem.operands.x, extents.k, problem.float8.x, by_row, false, stream);
+}
+
+void round_y(const Problem& problem, Stream stream) {
+  const Output& output = problem.output;
+  launch_rounding(problem.dtype, {output.y, output.stride}, output.n, problem.float8.y, false, true, stream);
 }
 
 }  // namespace cutlass_glu::detail
