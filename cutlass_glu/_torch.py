@@ -41,6 +41,9 @@ any_requires_grad, is_any_autocast_on = _C._any_requires_grad, _C._is_any_autoca
 allows_fp16_accumulation = _C._get_cublas_allow_fp16_accumulation
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 
+# The float8 GEMM that other libraries call, and so a peer of `bench`.
+scaled_mm = torch._scaled_mm
+
 # `needs_input_grad` ignores a backward's `inputs`. This is false if it, or one around it, was given any.
 is_full_backward = torch.autograd.Variable._execution_engine.is_checkpoint_valid
 

@@ -80,3 +80,12 @@ def experts_device(request, monkeypatch):
     if backend == "dual_gemm":
         require_expert_kernels()
     return device
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request, monkeypatch):
+    """A CPU, and a Hopper GPU on which no call may fall back."""
+    if request.param == "cuda":
+        require_expert_kernels()
+        monkeypatch.setenv("CUTLASS_GLU_BACKEND", "dual_gemm")
+    return request.param

@@ -38,6 +38,11 @@ def test_each_is_tested_here():
     assert names - imported - {"Function"} <= set(re.findall(r"_torch\.(\w+)", Path(__file__).read_text()))
 
 
+def test_the_float8_gemm():
+    ones, scale = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.tensor(0.5)
+    assert _torch.scaled_mm(ones, ones.T, scale, scale, out_dtype=torch.float32).unique().tolist() == [4]
+
+
 def is_watched():
     return _torch.thread_keys().raw_repr() | _torch.USUAL_KEYS != _torch.USUAL_KEYS
 

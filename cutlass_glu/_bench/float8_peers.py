@@ -16,6 +16,7 @@ from .. import glu, moe
 from .._spec.float8 import Float8Weight
 from .._spec.formula import TORCH_ACTIVATIONS
 from .._spec.scales import BLOCK
+from .._torch import scaled_mm
 from .expert_reference import ExpertTensors
 from .float8_reference import Quantised
 from .peers import Variants
@@ -31,7 +32,7 @@ _Gemm: TypeAlias = Callable[[Tensor, Tensor, Float8Weight, Tensor | None, torch.
 def _scaled_mm(
     data: Tensor, scale: Tensor, w: Float8Weight, b: Tensor | None, dtype: torch.dtype, fast: bool = False
 ) -> Tensor:
-    return torch._scaled_mm(data, w.data.T, scale, w.scale.T, bias=b, out_dtype=dtype, use_fast_accum=fast)
+    return scaled_mm(data, w.data.T, scale, w.scale.T, bias=b, out_dtype=dtype, use_fast_accum=fast)
 
 
 def _deepgemm(data: Tensor, scale: Tensor, w: Float8Weight, b: Tensor | None, dtype: torch.dtype) -> Tensor:

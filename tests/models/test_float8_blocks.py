@@ -8,7 +8,6 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from experts import require_expert_kernels
 from families import TOKENS, t5
 from float8_models import (
     DENSE,
@@ -38,14 +37,6 @@ BLOCKS = ["model.layers.0.mlp", "model.layers.1.mlp"]
 @pytest.fixture(autouse=True)
 def _gemms(monkeypatch):
     stand_in_for_gemms(monkeypatch)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request, monkeypatch):
-    if request.param == "cuda":
-        require_expert_kernels()
-        monkeypatch.setenv("CUTLASS_GLU_BACKEND", "dual_gemm")
-    return request.param
 
 
 def tokens(place="cpu", count=37, dtype=torch.bfloat16):

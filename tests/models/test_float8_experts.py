@@ -5,7 +5,6 @@ import pickle
 
 import pytest
 import torch
-from experts import require_expert_kernels
 from families import TOKENS
 from float8_models import (
     ROUTED,
@@ -33,14 +32,6 @@ IMPLEMENTATIONS = [
 @pytest.fixture(autouse=True)
 def _gemms(monkeypatch):
     stand_in_for_gemms(monkeypatch)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request, monkeypatch):
-    if request.param == "cuda":
-        require_expert_kernels()
-        monkeypatch.setenv("CUTLASS_GLU_BACKEND", "dual_gemm")
-    return request.param
 
 
 def routed(place="cpu", count=70):

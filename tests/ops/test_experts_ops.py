@@ -61,7 +61,7 @@ def test_the_schemas_are_those_that_programs_have_stored():
         "cutlass_glu::_experts(Tensor x, Tensor w, Tensor? v, Tensor? b, Tensor? c, Tensor down, "
         "Tensor? down_bias, Tensor? expert_ids, Tensor? expert_weights, Tensor? offsets, Tensor? up_a, "
         "Tensor? up_b, Tensor? down_a, Tensor? down_b, str activation, str? layout, bool recompute, "
-        "str? backend) -> Tensor"
+        "str? backend, Tensor? w_scale=None, Tensor? v_scale=None, Tensor? down_scale=None) -> Tensor"
     )
 
 
