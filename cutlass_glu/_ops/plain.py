@@ -24,13 +24,17 @@ _ONNX = "ONNX needs standard ops"
 BUDGET = "a memory budget needs GEMMs that the compiler can weigh"
 
 
-def why_for_weights(layer: Layer) -> str | None:
-    if layer.scales() and is_transforming():  # Inside an op, it cannot follow their autograd function.
-        return "torch.func needs the products of float8 weights"
+def _why_subclassed(layer: Layer) -> str | None:
     for name in TENSORS:
         if name not in ("x", "low_x") and redefines_ops(weight := getattr(layer, name)):
             return f"{name} is a {type(weight).__name__}, a tensor subclass that needs calls of F.linear"
     return None
+
+
+def why_for_weights(layer: Layer) -> str | None:
+    if layer.scales() and is_transforming():  # Inside an op, it cannot follow their autograd function.
+        return "torch.func needs the products of float8 weights"
+    return _why_subclassed(layer)
 
 
 def is_for_onnx() -> bool:
@@ -51,7 +55,7 @@ def _cast(layer: Layer) -> Layer:
 
 
 def run(layer: Layer, reason: str | None) -> Tensor:
-    if why_for_weights(layer):  # A subclass's own shape and dtype may be those of its packed bytes.
+    if _why_subclassed(layer):  # A subclass's own shape and dtype may be those of its packed bytes.
         check_layout(layer)
     else:
         check(layer, autocast_target(layer.x))
@@ -74,7 +78,7 @@ def run_experts(routed: Routed, reason: str | None) -> Tensor:
     layer, target = routed.layer, autocast_target(routed.layer.x)
     if reason == _ONNX:  # A trace of the loop would hold one routing for ever.
         raise NotImplementedError("cutlass_glu's experts cannot be exported to ONNX")
-    if why_for_weights(layer):
+    if _why_subclassed(layer):
         check_layout(layer)
         check_routing(routed)
     else:

@@ -280,6 +280,20 @@ def test_torch_func():
     torch.testing.assert_close(of_each_row(given.x), expected, rtol=0.02, atol=0.02)
 
 
+@pytest.mark.parametrize("is_routed", [False, True])
+@pytest.mark.parametrize("fault", ["x has dtype", "w.scale has dtype", "b has shape"])
+def test_bad_input_is_refused_under_torch_func(fault, is_routed):
+    given, _ = in_float8(dense_and_routed("cpu")[is_routed], "block")
+    changes = {
+        "x has dtype": {"x": given.x.float()},
+        "w.scale has dtype": {"w": Float8Weight(given.w.data, given.w.scale.int())},
+        "b has shape": {"b": given.b[..., :1]},  # It would broadcast.
+    }
+    bad = given._replace(**changes[fault])
+    with pytest.raises((TypeError, ValueError), match=fault):
+        torch.func.grad(lambda x: ours(bad._replace(x=x)).sum())(bad.x)
+
+
 def test_forward_mode_and_a_batch_of_scales():
     given, exact = in_float8(mlp(8, 200, 48), "block")
     tangent = torch.randn_like(given.x)
