@@ -16,7 +16,7 @@ struct Weight {
 
   int element_bytes() const { return scale ? 1 : bytes_of(scalar_of(data)); }
 
-  // It declines a form that _spec/float8.py does not list. Neither tensor may be empty.
+  // It declines a form that _spec/scales.py does not list. Neither tensor may be empty.
   Scales scales(Layout layout) const {
     if (!scale) return {};
     decline_if(!is_beside(*scale, data) || data.numel() == 0);

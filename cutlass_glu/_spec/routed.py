@@ -86,17 +86,12 @@ def with_options(tensors: Sequence[Any], activation: str, layout: str | None) ->
     return as_routed(*tensors[:14], activation, layout, None, None, *tensors[14:])
 
 
-def check_routing_types(routed: Routed) -> None:
-    """And that there is a `down`, which a dense layer can do without."""
-    if routed.layer.down is None:
+def check_routed_types(routed: Routed) -> None:
+    check_types(routed.layer)
+    if routed.layer.down is None:  # Only a dense layer can do without.
         check_type("down", None)
     for name, item in routed.routing().items():
         check_type(name, item)
-
-
-def check_routed_types(routed: Routed) -> None:
-    check_types(routed.layer)
-    check_routing_types(routed)
 
 
 def check_routing(routed: Routed) -> None:
