@@ -34,14 +34,14 @@ def parallel_moe(x, w, down, expert_ids, expert_weights):
     """
     ranks, top_k = dist.get_world_size(), expert_ids.shape[1]
 
-    # In the order of the experts, the choices are also in that of the ranks.
+    # Sorting the choices by expert also sorts them by rank.
     order = expert_ids.flatten().argsort(stable=True)
     counts = expert_ids.flatten().bincount(minlength=ranks * len(w)).view(ranks, len(w))
     dist.all_to_all_single(incoming := torch.empty_like(counts), counts)
-    sent, received = counts.sum(1).tolist(), incoming.sum(1).tolist()  # The host waits for these.
+    sent, received = counts.sum(1).tolist(), incoming.sum(1).tolist()  # The CPU waits for these.
     rows = Exchange.apply(x[order // top_k], sent, received)
 
-    # They arrive rank after rank, and `grouped_mlp` takes them expert after expert.
+    # The rows arrive sorted by the rank that sent them, and `grouped_mlp` needs them sorted by expert.
     experts = torch.arange(len(w), device=x.device).repeat(ranks)
     by_expert = experts.repeat_interleave(incoming.flatten(), output_size=len(rows)).argsort(stable=True)
     offsets = incoming.sum(0).cumsum(0)
@@ -65,7 +65,7 @@ def train(device, dtype, tokens=512, width=128, expert_width=64, num_experts=16,
     router = nn.Linear(width, num_experts, bias=False).to(device, dtype)
     experts = cutlass_glu.Experts(num_experts, width, expert_width)
     w, down = nn.Parameter(share(experts.gate_up_proj)), nn.Parameter(share(experts.down_proj))
-    x = share(torch.randn(tokens, width)).requires_grad_()  # As the output of an earlier layer would.
+    x = share(torch.randn(tokens, width)).requires_grad_()  # Like an earlier layer's output.
     target = x.detach().flip(1)
 
     optimizer = torch.optim.AdamW([router.weight, w, down], lr=3e-3)
@@ -91,5 +91,5 @@ if __name__ == "__main__":
     else:
         dist.init_process_group("gloo")
         train("cpu", torch.float32)
-    dist.barrier()  # Or one of gloo's threads may still hold a tensor as Python exits, and abort.
+    dist.barrier()  # Without this, a thread of gloo's may still hold a tensor as Python exits, and abort.
     dist.destroy_process_group()

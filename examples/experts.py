@@ -1,4 +1,4 @@
-"""A mixture of experts, as a module and as an expert-parallel rank sees it:  python examples/experts.py"""
+"""Runs a mixture of experts in three ways, and checks each against float64:  python examples/experts.py"""
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ class MixtureOfExperts(nn.Module):
 
 
 def by_a_loop(x, w, down, expert_ids, expert_weights):
-    """What the layer means, in float64."""
+    """The reference: one expert at a time, in float64."""
     out = torch.zeros_like(x, dtype=torch.float64)
     for expert in range(len(w)):
         tokens, choices = (expert_ids == expert).nonzero(as_tuple=True)

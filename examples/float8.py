@@ -2,7 +2,7 @@
 
 python examples/float8.py TEXT_FILE [--model NAME_OR_FOLDER] [--scales row|tensor|block]
 
-It needs a Hopper GPU. It fails if the two differ by over 1%, or if a profile lacks our kernels.
+It needs a Hopper GPU. It fails if the two differ by over 1%, or if none of our kernels ran.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def quantise_mlps(model: Any, scales: str) -> None:
 
 @torch.no_grad()
 def perplexity(model: Any, windows: torch.Tensor) -> float:
-    """An encoder gets the first half of each window, and its decoder predicts the second."""
+    """An encoder-decoder model reads the first half of each window, and predicts the second."""
     total = 0.0
     for batch in windows.split(BATCH):
         if model.config.is_encoder_decoder:

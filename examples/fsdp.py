@@ -30,5 +30,5 @@ for _ in range(10):
     optimizer.zero_grad()
     if dist.get_rank() == 0:
         print(f"loss {loss.item():.3f}")
-dist.barrier()  # Or one of gloo's threads may still hold a tensor as Python exits, and abort.
+dist.barrier()  # Without this, a thread of gloo's may still hold a tensor as Python exits, and abort.
 dist.destroy_process_group()

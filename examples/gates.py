@@ -8,7 +8,7 @@ import cutlass_glu
 
 @cutlass_glu.gate
 def clamped_swiglu(gate, value):
-    """As in gpt-oss."""
+    """gpt-oss's gate. The built-in kernels take this formula, so it needs no compiling."""
     gate = torch.clamp(gate, max=7.0)
     return gate * torch.sigmoid(1.702 * gate) * (torch.clamp(value, min=-7.0, max=7.0) + 1)
 

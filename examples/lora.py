@@ -1,4 +1,4 @@
-"""Fine-tunes LoRA adapters on one sentence, with them fused:  python examples/lora.py [NAME_OR_FOLDER]"""
+"""Fine-tunes a patched model with LoRA, on one sentence:  python examples/lora.py [NAME_OR_FOLDER]"""
 
 import sys
 
