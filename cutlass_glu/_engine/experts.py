@@ -15,6 +15,7 @@ from .._torch import without_autocast
 from . import expert_backward, expert_fallback, routing
 from .backend import overrides
 from .library import GATE_INDICES, LAYOUT_INDICES, OPS, gate_index
+from .misfits import can_be_gathered
 from .padding import aligned_copy
 from .passes import launch
 
@@ -109,7 +110,7 @@ def gradients(
         if found := by_kernels(_operands(routed), rows := as_rows(dout)):
             return found
         if ready := _prepared(routed, activation, backend):
-            rows = rows if routing.can_be_gathered(rows) else aligned_copy(rows)
+            rows = rows if can_be_gathered(rows) else aligned_copy(rows)
             if found := by_kernels(_operands(ready), rows):
                 return found
             if backend == "dual_gemm":

@@ -24,6 +24,7 @@ from .gemms import Gemms
 from .jit.loading import load_missing_kernel, warn_once
 from .jit.toolchain import NoKernelError
 from .library import BUILT_IN_GATES, GATE_INDICES, LAYOUT_INDICES, OPS, describe_gpu, gate_index, native
+from .misfits import is_loadable
 from .padding import ALIGNMENT, MIN_ROWS_TO_PAD, without_padding
 
 Writes = Sequence[Tensor | None]  # The gate and the value, or their gradients; then y.
@@ -69,7 +70,7 @@ def _try_gate(name: str, activation: Activation, gate: Tensor, *others: Tensor |
 
 
 def _loadable(tensor: Any) -> Any:
-    return tensor if tensor is None or routing.is_loadable(tensor) else padding.aligned_copy(tensor)
+    return tensor if tensor is None or is_loadable(tensor) else padding.aligned_copy(tensor)
 
 
 def run_pass(
@@ -91,7 +92,7 @@ def _run_prepared(
         return False
     has_run = _try_gemm(layer, known, purpose, (_loadable(dy), None), writes, backend, weighs=False)
     if not has_run and backend == "dual_gemm":
-        raise routing.refusal("the library declined a call that was routed to it")
+        raise routing.refusal(routing.DECLINED)
     return has_run
 
 

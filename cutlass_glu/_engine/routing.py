@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 import torch
@@ -12,14 +12,14 @@ from torch import Tensor
 from .._codegen.activations import Activation
 from .._codegen.tiles import Format, Pass
 from .._spec.layer import Layer, autocast_dtype
-from .._spec.scales import SCALES
 from .._torch import allows_fp16_accumulation, current_raw_stream
 from .backend import PLANNER_CHOICE, overrides
 from .jit.toolchain import find_toolchain
-from .library import BUILT_IN_GATES, LAYOUT_INDICES, MISSING, describe_gpu, gate_index, native
-from .padding import ALIGNMENT, aligned_copy
+from .library import BUILT_IN_GATES, MISSING, describe_gpu, gate_index, native
+from .misfits import copy_microseconds, dense_misfits, expert_passes, is_slow_for_cublas, with_copies
+from .padding import ALIGNMENT
 
-_SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu)  # That kernels read.
+DECLINED = "the library declined a call that was routed to it"
 _FORBIDS_TF32 = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"  # It holds for cuBLAS, whatever torch says.
 
 
@@ -49,7 +49,7 @@ def refuse_declined(like: Tensor, results: Iterable[Sequence[int]], rows: int, r
     padding = 512
     held = [like.new_empty(shape) for shape in results]
     held[0].new_empty(rows + padding, row_width + padding)
-    raise refusal("the library declined a call that was routed to it")
+    raise refusal(DECLINED)
 
 
 def allows_tf32() -> bool:
@@ -69,8 +69,8 @@ def _extents(layer: Layer) -> tuple[int, int, int, int]:
     return math.prod(leading), layer.n(), k, 0 if layer.low_x is None else layer.low_x.shape[-1]
 
 
-def is_empty(layer: Layer, rows: int) -> bool:
-    """Whether some product has nothing to do. Only the dense 16-bit kernels take such a call."""
+def _is_empty(layer: Layer, rows: int) -> bool:
+    """Whether some product has nothing to do."""
     return rows == 0 or any(0 in weight.shape for weight in (layer.w, layer.down) if weight is not None)
 
 
@@ -110,84 +110,85 @@ def _unmet_conditions(
     return reasons
 
 
-def is_loadable(tensor: Tensor) -> bool:
-    return native.is_loadable(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize)
+@dataclass(frozen=True)
+class _Gemm:
+    """One of a layer's GEMMs that needs a kernel, as the planner is asked about it."""
+
+    purpose: Pass
+    extents: tuple[int, int, int, int]
+    form: Format
+    experts: int = 0
+    feeds_float8: bool = False  # Whether it rounds y for a float8 down.
+    is_weighed: bool = True  # Against the fallback, by `auto`. The rest bears only on that.
+    copied: dict[str, Tensor] = field(default_factory=dict)
+    is_slow_for_cublas: bool = False
+    half_sums: bool = False
+
+    def decide(self, device: "native.Device", only_if_faster: bool) -> "native.Decision":
+        return native.decide(
+            self.purpose,
+            self.extents,
+            device,
+            overrides.kernel,
+            only_if_faster=only_if_faster and self.is_weighed,
+            copy_microseconds=copy_microseconds(self.copied, device),
+            slow_for_cublas=self.is_slow_for_cublas,
+            half_sums=self.half_sums,
+            experts=self.experts,
+            format=self.form,
+            feeds_float8=self.feeds_float8,
+        )
 
 
-def _is_transposed(tensor: Tensor) -> bool:
-    return tensor.dim() > 1 and tensor.stride(-1) != 1 and tensor.stride(-2) == 1
+def _dense_gemms(layer: Layer, dtype: torch.dtype, purpose: Pass) -> tuple[list[_Gemm], dict[str, Tensor]]:
+    """And the misfits. The down projection needs a kernel only in float8."""
+    m, n, k, _ = extents = _extents(layer)
+    form, feeds_float8 = _format(layer, "w", dtype), layer.down_scale is not None
+    if (form is not Format.HALF or feeds_float8) and _is_empty(layer, m):  # Only 16-bit kernels take that.
+        return [], {}
+    misfits = dense_misfits(layer, dtype)
+    up = _Gemm(
+        purpose,
+        extents,
+        form,
+        feeds_float8=feeds_float8,
+        is_weighed=not feeds_float8,
+        copied=misfits,
+        is_slow_for_cublas=any(
+            is_slow_for_cublas(misfits[name], k) for name in misfits.keys() & {"x", "w", "v"}
+        ),
+        half_sums=dtype is torch.float16 and allows_fp16_accumulation(),
+    )
+    if not feeds_float8:
+        return [up], misfits
+    down = _Gemm(Pass.LINEAR, (m, layer.down.shape[0], n, 0), _format(layer, "down", dtype), is_weighed=False)
+    return [up, down], misfits
 
 
-def _as_cast(layer: Layer, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The tensors, with the strides that autocast will give them."""
-    scales = layer.scales()
-    return {
-        name: given
-        if given.dtype == dtype or name in scales
-        else torch.empty_like(given, dtype=dtype, device="meta")
-        for name, given in layer.tensors().items()
-    }
+def _expert_gemms(layer: Layer, dtype: torch.dtype, rows: int) -> tuple[list[_Gemm], dict[str, Tensor]]:
+    """And the misfits, of which only a GEMM's own weights count against it."""
+    if _is_empty(layer, rows):
+        return [], {}
+    (purposes, misfits), (_, n, k, _) = expert_passes(layer, dtype), _extents(layer)
+
+    def gemm(purpose: Pass, n: int, k: int, *weights: str, feeds_float8: bool = False) -> _Gemm:
+        copied = {name: misfits[name] for name in weights if name in misfits}
+        form = _format(layer, weights[0], dtype)
+        return _Gemm(purpose, (rows, n, k, 0), form, layer.w.shape[0], feeds_float8, copied=copied)
+
+    up = gemm(purposes[0], n, k, "w", "v", feeds_float8=layer.down_scale is not None)
+    if layer.down is None:
+        return [up], misfits
+    return [up, gemm(purposes[1], layer.down.shape[1], n, "down")], misfits
 
 
-def _misfit_scales(layer: Layer) -> dict[str, Tensor]:
-    return {SCALES[name]: scale for name, scale in layer.scales().items() if scale.dtype not in _SCALE_DTYPES}
-
-
-def _misfits(layer: Layer, dtype: torch.dtype) -> dict[str, Tensor]:
-    ours = layer._replace(down=None, down_bias=None) if layer.down_scale is None else layer
-    return _misfit_scales(layer) | {
-        name: tensor
-        for name, tensor in _as_cast(ours, dtype).items()
-        if not (tensor.is_contiguous() if name in ("b", "c", "down_bias") else is_loadable(tensor))
-    }
-
-
-def can_be_gathered(x: Tensor) -> bool:
-    stride = next((x.stride(dim) for dim in reversed(range(x.dim() - 1)) if x.shape[dim] > 1), 0)
-    span = 2 * ((math.prod(x.shape[:-1]) - 1) * stride + x.shape[-1])
-    return is_loadable(x) and span <= native.MAX_GATHERED_BYTES
-
-
-def expert_passes(layer: Layer, dtype: torch.dtype) -> tuple[list[Pass], dict[str, Tensor]]:
-    """The pass of each GEMM, which goes by how its weights are stored; and the tensors that need a copy."""
-    tensors, misfits, orders = _as_cast(layer, dtype), _misfit_scales(layer), {}
-    for name in ("w", "v", "down"):
-        if (weight := tensors.get(name)) is not None:
-            layout = LAYOUT_INDICES[layer.layout if name == "w" else None]
-            orders[name] = native.expert_order(
-                weight.data_ptr(), weight.shape, weight.stride(), layout, weight.itemsize
-            )
-    if orders["w"] != orders.get("v", orders["w"]):  # One kernel reads both, and a copy is never by K.
-        orders |= {name: None for name in ("w", "v") if orders[name]}
-    for name, tensor in tensors.items():
-        if name == "x":
-            fits = can_be_gathered(tensor)
-        else:
-            fits = orders[name] is not None if name in orders else tensor.is_contiguous()
-        if not fits:
-            misfits[name] = tensor
-    up = Pass.EXPERT_UP_BY_K if orders["w"] else Pass.EXPERT_UP
-    down = Pass.EXPERT_DOWN_BY_K if orders.get("down") else Pass.EXPERT_DOWN
-    return [up, down] if "down" in orders else [up], misfits
-
-
-def _is_slow_for_cublas(matrix: Tensor, k: int) -> bool:
-    """It reads a transposed matrix at full speed, and torch copies for it what has no even rows."""
-    matrix = matrix.mT if _is_transposed(matrix) else matrix
-    is_aligned = is_loadable(matrix) if matrix.stride(-1) == 1 else k % ALIGNMENT == 0
-    return (matrix.dim() <= 2 or matrix.is_contiguous()) and not is_aligned
-
-
-def _copy_microseconds(misfits: dict[str, Tensor], device: "native.Device") -> float:
-    return sum(native.copy_microseconds(t.numel(), _is_transposed(t), device) for t in misfits.values())
-
-
-def _why_not_worth_it(verdict: "native.Verdict", k: int, half_sums: bool) -> str:
+def _why_not_worth_it(verdict: "native.Verdict", gemm: _Gemm) -> str:
+    k = sum(gemm.extents[2:])  # The low-rank term is more of K.
     if verdict == native.Verdict.INACCURATE and k <= native.MAX_ACCURATE_K:
         return "where M or N is 1, eager PyTorch keeps all of float32's bits, and the kernel would not"
     if verdict == native.Verdict.INACCURATE:
         return f"K is {k}, and past {native.MAX_ACCURATE_K} the kernel's error may exceed eager PyTorch's"
-    setting = ", with torch's allow_fp16_accumulation on" * half_sums
+    setting = ", with torch's allow_fp16_accumulation on" * gemm.half_sums
     if verdict == native.Verdict.TOO_CLOSE:
         return f"the kernel is not expected to be clearly faster on this untimed kind of GPU{setting}"
     return f"the fallback is expected to be faster for this shape on this GPU{setting}"
@@ -207,70 +208,31 @@ def _why_no_plan(layer: Layer, device: "native.Device", purpose: Pass, form: For
     return f"the build has no {kind} {capability} ({native.BUILD})"
 
 
-def _not_worth_it(reason: str, misfits: Collection[str]) -> Explanation:
-    copies = f"the kernel would need a copy of {', '.join(misfits)}, for their strides or alignment"
-    return _fallback(reason, *[copies] * bool(misfits))
-
-
 def route_on(
     layer: Layer,
     dtype: torch.dtype,
     device: "native.Device",
     only_if_faster: bool,
     purpose: Pass = Pass.FORWARD,
+    expert_rows: int | None = None,
 ) -> Explanation:
-    """The part of `route` that depends on the GPU."""
-    misfits, extents, form = _misfits(layer, dtype), _extents(layer), _format(layer, "w", dtype)
-    feeds_float8 = layer.down_scale is not None
-    if (form is not Format.HALF or feeds_float8) and is_empty(layer, extents[0]):
-        return Explanation("dual_gemm")
-    copying = _copy_microseconds(misfits, device)
-    is_slow = any(_is_slow_for_cublas(misfits[name], extents[2]) for name in misfits.keys() & {"x", "w", "v"})
-    half_sums = dtype is torch.float16 and allows_fp16_accumulation()
-    options = overrides.kernel, only_if_faster and not feeds_float8, copying, is_slow, half_sums
-    decision = native.decide(purpose, extents, device, *options, format=form, feeds_float8=feeds_float8)
-    plan = decision.plan
-    if plan is None:
-        return _fallback(_why_no_plan(layer, device, purpose, form))
-    if feeds_float8:
-        form, sizes = _format(layer, "down", dtype), (extents[0], layer.down.shape[0], extents[1], 0)
-        if native.decide(Pass.LINEAR, sizes, device, overrides.kernel, format=form).plan is None:
-            return _fallback(_why_no_plan(layer, device, Pass.LINEAR, form))
-    if decision.takes_kernel:
-        return Explanation("dual_gemm", plan.kernel, copies=tuple(misfits))
-    return _not_worth_it(_why_not_worth_it(decision.verdict, extents[2] + extents[3], half_sums), misfits)
-
-
-def route_experts_on(
-    layer: Layer, dtype: torch.dtype, device: "native.Device", only_if_faster: bool, rows: int
-) -> Explanation:
-    """As `route_on`. Both GEMMs must take a kernel, and the first one's is named."""
-    if is_empty(layer, rows):
-        return Explanation("dual_gemm")
-    (purposes, misfits), kernels = expert_passes(layer, dtype), []
-    gemms = [(layer.n(), layer.x.shape[-1], ("w", "v")), (layer.output_shape()[-1], layer.n(), ("down",))]
-    for purpose, (n, k, weights) in zip(purposes, gemms, strict=False):
-        copied = {name: misfits[name] for name in weights if name in misfits}
-        options = overrides.kernel, only_if_faster, _copy_microseconds(copied, device)
-        form, feeds_float8 = (
-            _format(layer, weights[0], dtype),
-            "w" in weights and layer.down_scale is not None,
-        )
-        decision = native.decide(
-            purpose,
-            (rows, n, k, 0),
-            device,
-            *options,
-            experts=layer.w.shape[0],
-            format=form,
-            feeds_float8=feeds_float8,
-        )
+    """The part of `route` that depends on the GPU. Every GEMM must take a kernel, and the first is named."""
+    if expert_rows is None:
+        gemms, misfits = _dense_gemms(layer, dtype, purpose)
+    else:
+        gemms, misfits = _expert_gemms(layer, dtype, expert_rows)
+    kernel = None
+    for gemm in gemms:
+        decision = gemm.decide(device, only_if_faster)
         if decision.plan is None:
-            return _fallback(_why_no_plan(layer, device, purpose, form))
+            return _fallback(_why_no_plan(layer, device, gemm.purpose, gemm.form))
         if not decision.takes_kernel:
-            return _not_worth_it(_why_not_worth_it(decision.verdict, k, half_sums=False), copied)
-        kernels.append(decision.plan.kernel)
-    return Explanation("dual_gemm", kernels[0], copies=tuple(misfits))
+            copies = (
+                f"the kernel would need a copy of {', '.join(gemm.copied)}, for their strides or alignment"
+            )
+            return _fallback(_why_not_worth_it(decision.verdict, gemm), *[copies] * bool(gemm.copied))
+        kernel = kernel or decision.plan.kernel
+    return Explanation("dual_gemm", kernel, copies=tuple(misfits))
 
 
 def route(
@@ -296,9 +258,7 @@ def route(
         return _fallback(gpu)
     if current_raw_stream:
         gpu = native.describe_stream(index, current_raw_stream(index)) or gpu
-    if expert_rows is not None:
-        return route_experts_on(layer, dtype, gpu, backend == "auto", expert_rows)
-    return route_on(layer, dtype, gpu, backend == "auto", purpose)
+    return route_on(layer, dtype, gpu, backend == "auto", purpose, expert_rows)
 
 
 def prepare(
@@ -315,9 +275,7 @@ def prepare(
         return None  # Nobody asks for the reasons.
     explanation = route(layer, activation, backend, purpose, expert_rows=expert_rows)
     if explanation.backend == "dual_gemm":
-        copy = dict.fromkeys(SCALES.values(), Tensor.float)
-        copies = {name: copy.get(name, aligned_copy)(getattr(layer, name)) for name in explanation.copies}
-        return layer._replace(**copies) if explanation.kernel else None
+        return with_copies(layer, explanation.copies) if explanation.kernel else None
     if backend == "dual_gemm":
         raise refusal(*explanation.reasons)
     return None

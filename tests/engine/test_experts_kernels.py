@@ -37,8 +37,8 @@ from support import (
 
 from cutlass_glu import backend, explain
 from cutlass_glu._codegen.tiles import Pass
-from cutlass_glu._engine import routing
 from cutlass_glu._engine.backend import forced_kernel
+from cutlass_glu._engine.misfits import expert_passes
 from cutlass_glu._spec.layer import Layer
 
 pytestmark = pytest.mark.gpu
@@ -55,7 +55,7 @@ def run_with(kernel, given, layout=None, in_frames=(), **options):
     """A forced kernel runs only if the weights are stored for its pass."""
     stored = stored_for(pass_of(kernel), given.merged(layout)).changed(framed, in_frames)
     x, w, v, down, *_ = stored
-    assert pass_of(kernel) in routing.expert_passes(Layer(x, w, v, down=down, layout=layout), x.dtype)[0]
+    assert pass_of(kernel) in expert_passes(Layer(x, w, v, down=down, layout=layout), x.dtype)[0]
     free_buffers_of_nan("cuda")
     return stored.run(layout=layout, **options)
 
@@ -98,7 +98,7 @@ def test_neighbouring_memory_is_not_read(kernel):
     windows = stored_for(pass_of(kernel), given).changed(framed, ["x", *WEIGHTS])
     windows = windows.changed(bands.around, ["b", "c", "down_bias", "expert_weights"])
     x, w, v, down, b, c, down_bias, *_ = windows
-    purposes, copies = routing.expert_passes(Layer(x, w, v, b, c, down, down_bias), x.dtype)
+    purposes, copies = expert_passes(Layer(x, w, v, b, c, down, down_bias), x.dtype)
     assert (pass_of(kernel) in purposes, copies) == (True, {})
     assert_right(windows.run(), given)
 

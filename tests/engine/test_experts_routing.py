@@ -7,7 +7,8 @@ from support import LAYOUTS, every_other, kernels_for, misaligned, needs_library
 
 from cutlass_glu._codegen.tiles import Pass
 from cutlass_glu._engine.library import native
-from cutlass_glu._engine.routing import Explanation, expert_passes, route_experts_on
+from cutlass_glu._engine.misfits import expert_passes
+from cutlass_glu._engine.routing import Explanation, route_on
 from cutlass_glu._spec.layer import Layer
 
 pytestmark = [
@@ -27,7 +28,7 @@ def as_layer(given, layout=None):
 
 def route(given, card=H200, weighs=True, layout=None):
     rows = given.expert_ids.numel()
-    return route_experts_on(as_layer(given, layout), torch.bfloat16, native.Device(*card), weighs, rows)
+    return route_on(as_layer(given, layout), torch.bfloat16, native.Device(*card), weighs, expert_rows=rows)
 
 
 def large(**sizes):
