@@ -16,15 +16,7 @@ from .._codegen.activations import Activation
 from .._spec.layouts import merge, side_by_side
 from .._spec.routed import Routed, as_routed
 from . import passes
-from .expert_fallback import (
-    Order,
-    Projection,
-    for_fallback,
-    fused_gate,
-    gate_and_value,
-    kind_of_groups,
-    projections,
-)
+from .expert_fallback import Order, Projection, for_fallback, gate_and_value, kind_of_groups, projections
 
 
 def needs_products(needs: Routed) -> bool:
@@ -109,7 +101,7 @@ class _Backward:
         if reaches_branches(needs) or needs.expert_weights:
             dy = down.transposed().of(d_rows, by)
         if needs.expert_weights or _needs_rows(down_needs):
-            y = fused_gate(self._activation, *branches)
+            y = passes.fused_gate(self._activation, *branches)
         if needs.expert_weights:
             d_weights = self._of_routing_weights(dy, y)
         if any(down_needs):

@@ -10,9 +10,10 @@ from .._codegen.activations import Activation
 from .._spec import formula
 from .._spec.layouts import as_rows, halves, side_by_side
 from .._spec.routed import Routed
-from . import float8, groups, passes
+from . import float8, groups
 from .groups import Gathered, Groups, Loop, is_followed
 from .library import BUILT_IN_GATES, gate_index
+from .passes import fused_gate
 
 
 class Projection(NamedTuple):
@@ -98,11 +99,6 @@ class Order:
 def gate_and_value(products: Sequence[Tensor], layout: str | None) -> tuple[Tensor, Tensor]:
     """From the products with w and with v. A merged w has no second one."""
     return halves(products[0], layout, 1) if layout else (products[0], products[1])
-
-
-def fused_gate(activation: Activation, gate: Tensor, value: Tensor) -> Tensor:
-    passes.apply_gate(activation, gate, value, y := gate.new_empty(gate.shape))
-    return y
 
 
 def _may_bend_at_zero(activation: Activation) -> bool:

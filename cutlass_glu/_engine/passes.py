@@ -16,7 +16,7 @@ from .._codegen.tiles import Pass
 from .._gates.definition import DEFINED, find_activation, require_current
 from .._spec import formula
 from .._spec.layer import Layer, check
-from .._spec.layouts import halves, merge, side_by_side
+from .._spec.layouts import as_rows, halves, merge, side_by_side
 from .._torch import allows_fp16_accumulation, without_views
 from . import fallback, float8, padding, routing
 from .backend import overrides
@@ -113,6 +113,13 @@ def apply_gate(activation: Activation, gate: Tensor, value: Tensor, y: Tensor) -
         fallback.apply_gate(activation, gate, value, y)
 
 
+def fused_gate(activation: Activation, gate: Tensor, value: Tensor) -> Tensor:
+    """As `formula.apply_gate`, but by the gate kernel where there is one."""
+    y = gate.new_empty(gate.shape)
+    apply_gate(activation, as_rows(gate), as_rows(value), as_rows(y))
+    return y
+
+
 def gate_backward(
     activation: Activation, gate: Tensor, value: Tensor, dy: Tensor, writes: Writes, sums: Writes
 ) -> None:
@@ -134,31 +141,22 @@ def new_branches(layer: Layer) -> tuple[Tensor, Tensor]:
     return padding.new_aligned(layer.x, m, n), padding.new_aligned(layer.x, m, n)
 
 
-def _declined_in_float8(layer: Layer, prepared: Layer | None, activation: Activation, backend: str) -> Any:
-    """The library runs both GEMMs, or neither."""
-    if prepared is not None:
-        x, w, v, b, c, down, down_bias, _, layout, _, _, *others = prepared
-        options = gate_index(activation), LAYOUT_INDICES[layout], overrides.kernel, False
-        out = launch("_dual_gemm", backend, x, w, v, b, c, *options, down, down_bias, *others)
-        if out is not None:
-            return out
-        if backend == "dual_gemm":
-            routing.refuse_declined(
-                x, [layer.output_shape()], x.shape[:-1].numel(), x.shape[-1] + 2 * layer.n()
-            )
-    layer = float8.for_fallback(layer)
-    gate, value = formula.branches(layer, float8.linear)
-    y = layer.x.new_empty(*layer.x.shape[:-1], layer.n())
-    apply_gate(activation, gate, value, y.view(gate.shape))
-    return y if layer.down is None else float8.linear(y, layer.down, layer.down_bias)
+def _run_whole(prepared: Layer, activation: Activation, backend: str) -> Any:
+    """The output from one call of the library, or None for the fallback."""
+    x, w, v, b, c, down, down_bias, _, layout, _, _, *others = prepared
+    options = gate_index(activation), LAYOUT_INDICES[layout], overrides.kernel, False
+    out = launch("_dual_gemm", backend, x, w, v, b, c, *options, down, down_bias, *others)
+    if out is None and backend == "dual_gemm":
+        rows, row_width = x.shape[:-1].numel(), x.shape[-1] + 2 * prepared.n()
+        routing.refuse_declined(x, [prepared.output_shape()], rows, row_width)
+    return out
 
 
-def _declined_forward(layer: Layer, backend: str, saves: bool) -> Any:
-    check(layer)
-    activation, purpose = find_activation(layer.activation), Pass.SAVE if saves else Pass.FORWARD
-    prepared = routing.prepare(layer, activation, backend, purpose)
-    if layer.scales():
-        return _declined_in_float8(layer, prepared, activation, backend)
+def _run_in_steps(
+    layer: Layer, prepared: Layer | None, activation: Activation, backend: str, purpose: Pass
+) -> Any:
+    """For a layer without float8. The fallback gives y unless the layer is `prepared` for the kernel."""
+    saves = purpose is Pass.SAVE
     x, down, n, leading = layer.x, layer.down, layer.n(), layer.x.shape[:-1]
     m = math.prod(leading)
     if down is not None and n % ALIGNMENT and m >= MIN_ROWS_TO_PAD:
@@ -176,6 +174,18 @@ def _declined_forward(layer: Layer, backend: str, saves: bool) -> Any:
         apply_gate(activation, gate, value, rows)
     out = y if down is None else Gemms(backend).linear(y, down, layer.down_bias)
     return (out, *branches) if saves else out
+
+
+def _declined_forward(layer: Layer, backend: str, saves: bool) -> Any:
+    check(layer)
+    activation, purpose = find_activation(layer.activation), Pass.SAVE if saves else Pass.FORWARD
+    prepared = routing.prepare(layer, activation, backend, purpose)
+    if not layer.scales():
+        return _run_in_steps(layer, prepared, activation, backend, purpose)
+    # In float8 the library owns the rounded x and y, so it runs both GEMMs or neither.
+    if prepared is not None and (out := _run_whole(prepared, activation, backend)) is not None:
+        return out
+    return formula.run(float8.for_fallback(layer), activation, fused_gate, float8.linear)
 
 
 def forward(arguments: Sequence[Any], backend: str, saves: bool = False) -> Any:
