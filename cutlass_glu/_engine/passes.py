@@ -195,11 +195,11 @@ def forward(arguments: Sequence[Any], backend: str, saves: bool = False) -> Any:
     if (
         index is not None
         and layout in LAYOUT_INDICES
-        and (x.dtype is not torch.float32 or routing.allows_tf32())
+        and ((dtype := x.dtype) is not torch.float32 or routing.allows_tf32())
     ):
         if activation in DEFINED:
             require_current(activation)
-        if x.dtype is torch.float16:
+        if dtype is torch.float16:
             native.allow_half_sums(allows_fp16_accumulation())
         try:
             found = OPS["_saving_dual_gemm" if saves else "_dual_gemm"](

@@ -18,7 +18,7 @@ from .. import _torch
 from .._engine import passes
 from .._engine.backend import current_backend, overrides
 from .._engine.padding import waits_for_the_host
-from .._spec.float8 import has_records, with_scales_apart
+from .._spec.float8 import Float8Weight, with_scales_apart
 from .._spec.layer import TENSORS, Layer, autocast_target, check, check_types
 from .._spec.layouts import as_rows, split_of
 from . import autocast, containers, differentiable, plain, schemas, steps
@@ -39,10 +39,13 @@ def is_traced(items: Sequence[Any]) -> bool:
 
 
 def run(layer: Layer) -> Tensor:
+    w, v, down = layer.w, layer.v, layer.down
+    if isinstance(w, Float8Weight) or isinstance(v, Float8Weight) or isinstance(down, Float8Weight):
+        layer = with_scales_apart(layer)
     if (
         is_dynamo_compiling()
         or is_traced(layer)
-        or layer.w is None
+        or w is None
         or _torch.has_function_mode()
         or _torch.is_profiling()
     ):
@@ -67,8 +70,6 @@ def _under_autocast(layer: Layer, target: torch.dtype, trains: bool) -> Tensor:
 
 
 def _through_an_op(layer: Layer) -> Tensor:
-    if has_records(layer):
-        return run(with_scales_apart(layer))
     if not isinstance(layer.x, Proxy):  # torch.fx knows nothing of its tensors, and only records the op.
         check_types(layer)
         if containers.holds_any(layer):

@@ -11,7 +11,7 @@ from torch.fx import Proxy
 from .. import _torch
 from .._engine import experts
 from .._engine.backend import current_backend, overrides
-from .._spec.float8 import has_records, with_scales_apart
+from .._spec.float8 import Float8Weight, with_scales_apart
 from .._spec.layer import Layer, autocast_dtype, autocast_target, is_dtensor
 from .._spec.routed import Routed, check_routed, check_routed_types
 from . import autocast, expert_gradients, plain, schemas
@@ -20,11 +20,14 @@ from .autograd import is_traced
 
 def run(routed: Routed) -> Tensor:
     layer, *others = routed
+    w, v, down = layer.w, layer.v, layer.down
+    if isinstance(w, Float8Weight) or isinstance(v, Float8Weight) or isinstance(down, Float8Weight):
+        routed = Routed(layer := with_scales_apart(layer), *others)
     if (
         is_dynamo_compiling()
         or is_traced((*layer, *others))
-        or layer.w is None
-        or layer.down is None
+        or w is None
+        or down is None
         or _torch.has_function_mode()
         or _torch.is_profiling()
     ):
@@ -50,8 +53,6 @@ def cast(routed: Routed, target: torch.dtype, is_followed: bool) -> Routed:
 
 def _through_an_op(routed: Routed) -> Tensor:
     layer = routed.layer
-    if has_records(layer):
-        return run(routed._replace(layer=with_scales_apart(layer)))
     if not isinstance(layer.x, Proxy):  # torch.fx knows nothing of its tensors, and only records the op.
         check_routed_types(routed)
         _refuse_containers(routed)

@@ -33,14 +33,6 @@ class Float8Weight:
 Float8Weight.__module__ = "cutlass_glu"  # As pickles will name it.
 
 
-def has_records(layer: Layer) -> bool:
-    return (
-        isinstance(layer.w, Float8Weight)
-        or isinstance(layer.v, Float8Weight)
-        or isinstance(layer.down, Float8Weight)
-    )
-
-
 def with_scales_apart(layer: Layer) -> Layer:
     """Each Float8Weight's data takes its place, and its scale goes to a field of its own."""
     parts: dict[str, Any] = {}
