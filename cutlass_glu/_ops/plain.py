@@ -1,12 +1,15 @@
 """Calls that run as torch's own ops, since whatever is to see them would not know ours."""
 
 import sys
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from .._codegen.activations import Activation
 from .._engine import expert_fallback
 from .._engine.backend import current_backend
 from .._engine.float8 import for_fallback
@@ -54,23 +57,35 @@ def _cast(layer: Layer) -> Layer:
     return Layer._make(cast_all(layer, target, is_watched=True)[0]) if target else layer
 
 
+def _refuse_under_dual_gemm(
+    layer: Layer, activation: Activation, reason: str | None, expert_rows: int | None = None
+) -> None:
+    if (layer.backend or current_backend()) == "dual_gemm":
+        explanation = route(layer, activation, "dual_gemm", plain_because=reason, expert_rows=expert_rows)
+        raise refusal(*explanation.reasons)
+
+
+def _recomputed_if_asked(plainly: Callable[[], Tensor], layer: Layer, tensors: Iterable[Any]) -> Tensor:
+    if layer.recompute and torch.is_grad_enabled() and not why_transformed(tensors):
+        out: Tensor = checkpoint(lambda _: plainly(), layer.x, use_reentrant=False)
+        return out
+    return plainly()
+
+
 def run(layer: Layer, reason: str | None) -> Tensor:
     if _why_subclassed(layer):  # A subclass's own shape and dtype may be those of its packed bytes.
         check_layout(layer)
     else:
         check(layer, autocast_target(layer.x))
     activation = find_activation(layer.activation)
-    plainly = partial(formula.run, for_fallback(_cast(layer)), activation, linear=linear)
+    if reason == _ONNX and layer.scales():
+        raise NotImplementedError("float8 weights cannot be exported to ONNX")
+    gate = formula.eager_gate if reason in (_ONNX, BUDGET) else formula.apply_gate
+    plainly = partial(formula.run, for_fallback(_cast(layer)), activation, gate, linear)
     if reason == _ONNX:
-        if layer.scales():
-            raise NotImplementedError("float8 weights cannot be exported to ONNX")
-        return plainly(formula.eager_gate)
-    if (layer.backend or current_backend()) == "dual_gemm":
-        raise refusal(*route(layer, activation, "dual_gemm", plain_because=reason).reasons)
-    if layer.recompute and torch.is_grad_enabled() and not why_transformed(layer):
-        out: Tensor = checkpoint(lambda _: plainly(), layer.x, use_reentrant=False)
-        return out
-    return plainly(formula.eager_gate if reason == BUDGET else formula.apply_gate)
+        return plainly()
+    _refuse_under_dual_gemm(layer, activation, reason)
+    return _recomputed_if_asked(plainly, layer, layer)
 
 
 @never_compiled  # Its loop follows the routing.
@@ -84,11 +99,8 @@ def run_experts(routed: Routed, reason: str | None) -> Tensor:
     else:
         check_routed(routed, target)
     activation = find_activation(layer.activation)
-    if (layer.backend or current_backend()) == "dual_gemm":
-        explanation = route(layer, activation, "dual_gemm", plain_because=reason, expert_rows=routed.rows())
-        raise refusal(*explanation.reasons)
-    plainly = partial(expert_fallback.run, routed._replace(layer=_cast(layer)), activation, is_plain=True)
-    if layer.recompute and torch.is_grad_enabled() and not why_transformed(routed.tensors()):
-        out: Tensor = checkpoint(lambda _: plainly()[0], layer.x, use_reentrant=False)
-        return out
-    return plainly()[0]
+    _refuse_under_dual_gemm(layer, activation, reason, routed.rows())
+    cast = routed._replace(layer=_cast(layer))
+    return _recomputed_if_asked(
+        lambda: expert_fallback.run(cast, activation, is_plain=True)[0], layer, routed.tensors()
+    )
