@@ -99,6 +99,11 @@ def _roles(flags: tuple[bool, ...], recomputes: bool) -> tuple[Layer, int, bool,
     return needs, bits, (needs_d_branches or needs.down) and not recomputes, itemgetter(*places)
 
 
+def saveable(tensors: Sequence[Any]) -> list[Any]:
+    """Autograd refuses to keep a tensor that was made in inference mode."""
+    return [t.clone() if t is not None and t.is_inference() else t for t in tensors]
+
+
 class Node(torch.autograd.Function):
     """The saved branches are outputs too, which is what lets a second backward follow them to the inputs."""
 
@@ -117,9 +122,8 @@ class Node(torch.autograd.Function):
         kept = pick((*arguments, None))
         if saves:
             ctx.save_for_backward(*kept, *outputs[1:])
-        else:  # Autograd refuses to keep a tensor that was made in inference mode.
-            kept = (*kept, *scales) if is_scaled else kept
-            ctx.save_for_backward(*(t.clone() if t is not None and t.is_inference() else t for t in kept))
+        else:
+            ctx.save_for_backward(*saveable((*kept, *scales) if is_scaled else kept))
         ctx.set_materialize_grads(False)
         split = 0 if low_x is None else split_of(low_x, low_w)
         ctx.call = passes.Call(
@@ -129,22 +133,22 @@ class Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Any, d_gate: Any = None, d_value: Any = None) -> tuple[Tensor | None, ...]:
-        is_traced = is_compiling()  # Compiled autograd traces this function.
-        if not is_traced and _torch.is_any_autocast_on():
+        is_compiled = is_compiling()  # Compiled autograd traces this function.
+        if not is_compiled and _torch.is_any_autocast_on():
             with _torch.without_autocast():  # The backward has the forward's dtype, wherever it is called.
                 return Node.backward(ctx, dout, d_gate, d_value)
         call, saved = ctx.call, [*ctx.saved_tensors]
         is_first_order = d_gate is None and d_value is None and not torch.is_grad_enabled()
         is_watched = (
             call.backend is None  # The ops find it.
-            or is_traced
+            or is_compiled
             or type(dout) is not Tensor
             or _torch.thread_keys().raw_repr() | _torch.USUAL_KEYS != _torch.USUAL_KEYS
             or _torch.forward_mode_level() >= 0
             or _torch.is_batched(dout)
         )
         gradients = None
-        if not is_traced:
+        if not is_compiled:
             ctx.maybe_clear_saved_tensors()
             if not _torch.is_full_backward():
                 call = _narrowed(ctx, is_hurried=not is_watched and _has_quick_gemms(dout, call))

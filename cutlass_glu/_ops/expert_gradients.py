@@ -15,7 +15,7 @@ from .._engine.padding import ALIGNMENT
 from .._gates.definition import find_activation
 from .._spec.routed import Routed, as_routed, with_options
 from . import schemas
-from .autograd import is_traced
+from .autograd import is_traced, saveable
 from .differentiable import why_plain
 
 
@@ -77,9 +77,7 @@ class Node(torch.autograd.Function):
         else:
             out, branches = experts.forward(routed, backend, keeps)
         ctx.backend = backend
-        # Autograd refuses to keep a tensor that was made in inference mode.
-        inputs = (t.clone() if t is not None and t.is_inference() else t for t in tensors)
-        ctx.save_for_backward(*inputs, branches)
+        ctx.save_for_backward(*saveable(tensors), branches)
         return out
 
     @staticmethod

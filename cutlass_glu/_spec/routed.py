@@ -66,18 +66,15 @@ class Routed(NamedTuple):
     def scales(self) -> tuple[Any, ...]:
         """The ops' last arguments, or none without a float8 weight."""
         layer = self.layer
-        return (
-            ()
-            if layer.w_scale is None and layer.down_scale is None and layer.v_scale is None
-            else (layer.w_scale, layer.v_scale, layer.down_scale)
-        )
+        if layer.w_scale is None and layer.v_scale is None and layer.down_scale is None:
+            return ()
+        return layer.w_scale, layer.v_scale, layer.down_scale
 
 
 def as_routed(*arguments: Any) -> Routed:
     """From the arguments of the op `_experts`: `Routed.tensors`, the layer's four options, and any scales."""
-    layer = Layer(
-        *arguments[:7], *arguments[14:18], *(None, None, None, *arguments[18:]) * (len(arguments) > 18)
-    )
+    no_low_rank_term = None, None, None
+    layer = Layer(*arguments[:7], *arguments[14:18], *no_low_rank_term, *arguments[18:])
     return Routed(layer, *arguments[7:14])
 
 
