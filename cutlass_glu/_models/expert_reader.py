@@ -14,7 +14,7 @@ from .._reading.values import Held, MissingError, UnreadableError
 from .._spec.layer import DTYPES, autocast_dtype, is_dtensor
 from .._torch import CHILDREN, PARAMETERS
 from . import float8, float8_torchao, float8_transformers, linears, steps
-from .float8 import Scaled, Storage
+from .float8 import LibraryWeight, Storage
 from .recognition import BlockReader, Projection
 from .tensors import Branch, Input, Tokens
 from .weights import NotPlainError, is_ordinary
@@ -63,7 +63,7 @@ class ExpertsReader(BlockReader):
         self.turn_to(self.block)
         self.adapted: tuple[str, ...] = ()
         self.stacks: list[Held] = []  # As in WEIGHTS and BIASES.
-        self.scaled: dict[str, Scaled] = {}  # Those of the weights that are float8.
+        self.scaled: dict[str, LibraryWeight] = {}  # Those of the weights that are float8.
 
     def turn_to(self, experts: Held) -> None:
         """The set is the block itself, unless PEFT has wrapped it."""
@@ -123,7 +123,7 @@ class ExpertsReader(BlockReader):
             raise self.refusal(QUANTISED)
         return found
 
-    def _as_float8(self, name: str, stack: Held) -> Scaled | None:
+    def _as_float8(self, name: str, stack: Held) -> LibraryWeight | None:
         with self._refusing():
             if not self.adapted and float8_torchao.is_float8(self, stack):
                 return float8_torchao.examine(self, stack, name)

@@ -28,8 +28,8 @@ STATIC = "has a static scale for x, and the op finds one on each call"
 Storage: TypeAlias = tuple[tuple[str, ...], tuple[str, ...], bool]
 
 
-class Scaled(NamedTuple):
-    """A float8 weight that has been examined."""
+class LibraryWeight(NamedTuple):
+    """What the reader has learnt of a library's float8 weight."""
 
     storage: Storage
     expression: str  # The guard's, for its `Float8Weight`.
@@ -59,7 +59,7 @@ def examine(
     storage: Storage,
     takes_dtensors: bool = False,
     is_merged: bool = False,
-) -> Scaled:
+) -> LibraryWeight:
     """`block` is the rows and columns that share a scale, or empty for all. Raises NotPlainError."""
     guard, is_transposed = reader.guard, storage[2]
     if not all(isinstance(one, Held) and is_ordinary(reader, one, takes_dtensors) for one in (data, scale)):
@@ -79,10 +79,10 @@ def examine(
             f"has scales of {[*found]} that do not fit its weight's {[*shape]}; {_UNQUANTISED}"
         )
     expression = f"{guard.constant(Float8Weight)}({data.variable}, {scale.variable}{'.mT' * is_transposed})"
-    return Scaled(storage, expression, shape, block == (BLOCK, BLOCK))
+    return LibraryWeight(storage, expression, shape, block == (BLOCK, BLOCK))
 
 
-def check_layout(weight: Scaled, layout: str | None) -> None:
+def check_layout(weight: LibraryWeight, layout: str | None) -> None:
     """Raises NotPlainError for a merged weight whose block scales the op could misread."""
     rows, columns = weight.shape[-2:]
     looks_like_branches = layout == "interleaved" and rows == 2 * BLOCK and columns <= BLOCK
@@ -101,7 +101,7 @@ def _has_fast_path(device: torch.device) -> bool:
     return is_hopper and any(name.startswith(f"sm{_HOPPER}") for name in native.KERNELS)
 
 
-def check_input(weight: Scaled, dtype: torch.dtype | None, device: torch.device) -> None:
+def check_input(weight: LibraryWeight, dtype: torch.dtype | None, device: torch.device) -> None:
     """`dtype` is x's, or None if a child has made x. Raises NotPlainError."""
     if dtype is None:
         raise NotPlainError(
@@ -120,7 +120,7 @@ def check_input(weight: Scaled, dtype: torch.dtype | None, device: torch.device)
 
 
 def weight_in(module: nn.Module, storage: Storage) -> Float8Weight:
-    """As `Scaled.expression` gives it."""
+    """As `LibraryWeight.expression` gives it."""
     data: Any = module
     scale: Any = module
     for name in storage[0]:

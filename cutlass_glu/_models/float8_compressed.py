@@ -13,7 +13,7 @@ from .._reading.with_torch import home_of
 from .._spec.scales import BLOCK
 from .._torch import PARAMETERS
 from . import accelerate, float8
-from .float8 import Scaled
+from .float8 import LibraryWeight
 from .weights import OFFLOADED, Finder, NotPlainError, name_of
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def _check_input(inputs: tuple[Any, ...]) -> None:
         raise NotPlainError(f"rounds x in another way than dynamic FP8; {_DEQUANTISE}")
 
 
-def examine(reader: "TensorReader", module: Held, find: Finder) -> Scaled | None:
+def examine(reader: "TensorReader", module: Held, find: Finder) -> LibraryWeight | None:
     """For a Linear whose forward `quantises`. None once it has been widened. Raises NotPlainError."""
     guard = reader.guard
     scheme = guard.fetch(f"{module.variable}.quantization_scheme", module.label).variable

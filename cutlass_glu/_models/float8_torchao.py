@@ -7,7 +7,7 @@ from .._reading.with_torch import TorchReader, home_of
 from .._spec.scales import BLOCK
 from .._torch import LINEAR
 from . import float8
-from .float8 import Scaled
+from .float8 import LibraryWeight
 from .weights import NotPlainError, name_of
 
 _DYNAMIC = "quantise it with a plain Float8DynamicActivationFloat8WeightConfig"
@@ -40,7 +40,7 @@ def _rounds_as_coarsely(reader: TorchReader, recipe: str, has_blocks: bool) -> b
     return name == "PerTensor" or (name == "PerRow" and guard.test(f"{groups}.dim == -1"))
 
 
-def examine(reader: TorchReader, weight: Held, name: str) -> Scaled:
+def examine(reader: TorchReader, weight: Held, name: str) -> LibraryWeight:
     """For a `Float8Tensor` that its module holds under `name`. Raises NotPlainError."""
     guard, own = reader.guard, weight.variable
     _require_stock(reader, reader.type_of(weight))

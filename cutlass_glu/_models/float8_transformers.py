@@ -5,7 +5,7 @@ import sys
 from .._reading.values import Held
 from .._reading.with_torch import TorchReader, home_of
 from . import float8
-from .float8 import Scaled
+from .float8 import LibraryWeight
 from .weights import Finder, NotPlainError, is_ordinary, name_of, optional
 
 HOME, _COMPRESSED = (
@@ -40,7 +40,9 @@ def _block_of(reader: TorchReader, module: Held) -> tuple[int, ...]:
     return block
 
 
-def examine_linear(reader: TorchReader, module: Held, find: Finder, is_gathered: bool) -> Scaled | None:
+def examine_linear(
+    reader: TorchReader, module: Held, find: Finder, is_gathered: bool
+) -> LibraryWeight | None:
     """For one of `LINEARS`. None if it only calls `F.linear`. Raises NotPlainError."""
     weight, is_by_rows = find("weight"), name_of(reader.type_of(module)) == _BY_ROWS
     is_plain = not is_by_rows and isinstance(weight, Held) and is_ordinary(reader, weight, is_gathered)
@@ -56,7 +58,9 @@ def examine_linear(reader: TorchReader, module: Held, find: Finder, is_gathered:
     )
 
 
-def examine_stack(reader: TorchReader, experts: Held, name: str, stack: Held, is_gathered: bool) -> Scaled:
+def examine_stack(
+    reader: TorchReader, experts: Held, name: str, stack: Held, is_gathered: bool
+) -> LibraryWeight:
     """For a weight of `FP8Experts`. Raises NotPlainError."""
     if optional(reader, experts, "activation_scheme") == "static":
         raise NotPlainError(_STATIC)

@@ -14,7 +14,7 @@ from .._reading.with_torch import TorchReader
 from .._spec.layer import DTYPES
 from .._torch import CHILDREN, LINEAR
 from . import accelerate, float8_compressed, float8_torchao, float8_transformers
-from .float8 import Scaled
+from .float8 import LibraryWeight
 from .weights import OFFLOADED, Finder, NotPlainError, is_ordinary, name_of, optional
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Linear(NamedTuple):
     adapters: tuple[str, ...] | None = None  # The active ones, of a LoRA layer.
     # Each adapter's dtype, or None if its lora_A must be called.
     joinable: frozenset[torch.dtype | None] = frozenset()
-    scaled: Scaled | None = None  # The weight, if it is float8.
+    scaled: LibraryWeight | None = None  # The weight, if it is float8.
 
     def has_bias(self) -> bool:
         return self.variables[1] != "None"
@@ -115,7 +115,9 @@ def _is_known(kind: type) -> bool:
     return kind is nn.Linear or name_of(kind) in float8_transformers.LINEARS
 
 
-def _float8_weight(reader: "TensorReader", module: Held, find: Finder, takes_dtensors: bool) -> Scaled | None:
+def _float8_weight(
+    reader: "TensorReader", module: Held, find: Finder, takes_dtensors: bool
+) -> LibraryWeight | None:
     if reader.type_of(module) is not nn.Linear:
         return float8_transformers.examine_linear(reader, module, find, takes_dtensors)
     is_torchaos = float8_torchao.is_float8(reader, weight := find("weight"))
