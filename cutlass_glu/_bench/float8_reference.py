@@ -24,9 +24,9 @@ class Quantised(Generic[_Layer]):
     weights: dict[str, Float8Weight]
     scales: Scales
 
-    def arguments(self) -> list[Any]:
-        """Those of `glu` or `moe`."""
-        return [*(self.wide._asdict() | self.weights).values()]
+    def arguments(self) -> Any:
+        """Those of `glu` or `moe`, in a record like `wide`."""
+        return self.wide._make((self.wide._asdict() | self.weights).values())
 
     def exact_mlp(self, x: Tensor, expert: int | None = None) -> Mlp:
         """The dense layer or one expert, in float64."""

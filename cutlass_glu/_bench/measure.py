@@ -1,10 +1,11 @@
 """Checks and times one case beside its peers."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,6 @@ from .expert_reference import ExpertOracle, ExpertTensors, random_routing, with_
 from .float8_peers import FLOAT8_EXPERT_PEERS, FLOAT8_PEERS, OURS_IN_16_BITS
 from .float8_reference import Float8Oracle, quantised
 from .peers import LINES, PEERS, UNFUSED, Variants
-from .quantising import Scales
 from .reference import Judge, Oracle, Tensors, random_layer
 from .suites import Case
 from .timing import race, rotation_length, sets_to_exceed_cache, waiting_for_gpu
@@ -86,19 +86,6 @@ def _rotating_layers(case: Case, dtype: torch.dtype, device: str) -> list[Tensor
     return [first, *(draw() for _ in range(rotation_length(first, bool(case.float8)) - 1))]
 
 
-def _dense_trial(case: Case, dtype: torch.dtype, device: str) -> Trial:
-    layers = _rotating_layers(case, dtype, device)
-    first = layers[0]
-    return Trial(
-        lambda i: glu(*layers[i], activation=case.activation),
-        len(layers),
-        first.bytes_read(),
-        lambda: explain(*first, activation=case.activation),
-        lambda: Oracle(first, case.activation),
-        lambda peer: PEERS[peer][0](layers, case.activation) if peer in PEERS else {},
-    )
-
-
 def rotating_experts(case: Case, dtype: torch.dtype, device: str) -> list[ExpertTensors]:
     """Each set has its own x and routing. They share their weights, unless L2 could hold much of those."""
 
@@ -124,56 +111,50 @@ def rotating_experts(case: Case, dtype: torch.dtype, device: str) -> list[Expert
     return layers + [layers[i % copies]._replace(**inputs()) for i in range(copies, count)]
 
 
-def _expert_trial(case: Case, dtype: torch.dtype, device: str) -> Trial:
+def _drawn_layers(case: Case, dtype: torch.dtype, device: str) -> Sequence[Any]:
+    """`Tensors` or `ExpertTensors`, yet to be quantised."""
+    if not case.experts:
+        return _rotating_layers(case, dtype, device)
     layers = rotating_experts(case, dtype, device)
-    first = layers[0]
-    return Trial(
-        lambda i: moe(*layers[i], activation=case.activation, layout=LAYOUT),
-        len(layers),
-        round(statistics.mean(layer.bytes_read() for layer in layers)),
-        lambda: explain(first.rows(), first.w, b=first.b, activation=case.activation, layout=LAYOUT),
-        lambda: ExpertOracle(first, case.activation, LAYOUT),
-        lambda peer: EXPERT_PEERS[peer][0](layers, case.activation) if peer in EXPERT_PEERS else {},
-    )
+    if case.float8 == "blocks" and case.n % BLOCK:  # A merged weight would have a block in both branches.
+        return [with_branches_apart(layer, LAYOUT) for layer in layers]
+    return layers
 
 
-def _float8_dense_trial(case: Case, scales: Scales, dtype: torch.dtype, device: str) -> Trial:
-    layers = quantised(_rotating_layers(case, dtype, device), scales)
-    calls, first = [layer.arguments() for layer in layers], layers[0]
-    return Trial(
-        lambda i: glu(*calls[i], activation=case.activation),
-        len(layers),
-        first.wide.bytes_read(in_float8=True),
-        lambda: explain(*calls[0], activation=case.activation),
-        lambda: Float8Oracle(first, case.activation),
-        lambda peer: FLOAT8_PEERS[peer][0](layers, case.activation) if peer in FLOAT8_PEERS else {},
-    )
+def _oracle_of(case: Case, layer: Any) -> Judge:
+    if case.float8:
+        return Float8Oracle(layer, case.activation)
+    return ExpertOracle(layer, case.activation, LAYOUT) if case.experts else Oracle(layer, case.activation)
 
 
-def _float8_expert_trial(case: Case, scales: Scales, dtype: torch.dtype, device: str) -> Trial:
-    drawn = rotating_experts(case, dtype, device)
-    if scales == "blocks" and case.n % BLOCK:  # A merged weight would have a block in both branches.
-        drawn = [with_branches_apart(layer, LAYOUT) for layer in drawn]
-    layers, peers = quantised(drawn, scales), FLOAT8_EXPERT_PEERS
-    calls, first, layout = [layer.arguments() for layer in layers], layers[0], drawn[0].layout()
-    _, w, v, _, _, _, b, c, _ = calls[0]
-    return Trial(
-        lambda i: moe(*calls[i], activation=case.activation, layout=layout),
-        len(layers),
-        round(statistics.mean(layer.bytes_read(in_float8=True) for layer in drawn)),
-        lambda: explain(first.wide.rows(), w, v, b, c, activation=case.activation, layout=layout),
-        lambda: Float8Oracle(first, case.activation),
-        lambda peer: peers[peer][0](layers, case.activation) if peer in peers else {},
-    )
+def _peers_of(case: Case) -> Mapping[str, tuple[Callable[[Any, str], Variants], str]]:
+    if case.float8:
+        return FLOAT8_EXPERT_PEERS if case.experts else FLOAT8_PEERS
+    return EXPERT_PEERS if case.experts else PEERS
 
 
 def trial_of(case: Case, dtype: torch.dtype, device: str) -> Trial:
     """One of TF32 must be run under `allowing_tf32`."""
+    layers = calls = _drawn_layers(case, torch.float32 if case.tf32 and not case.float8 else dtype, device)
+    bytes_read = round(statistics.mean(layer.bytes_read(bool(case.float8)) for layer in layers))
     if case.float8:
-        build = _float8_expert_trial if case.experts else _float8_dense_trial
-        return build(case, case.float8, dtype, device)
-    return (_expert_trial if case.experts else _dense_trial)(
-        case, torch.float32 if case.tf32 else dtype, device
+        layers = quantised(layers, case.float8)
+        calls = [layer.arguments() for layer in layers]
+    first, activation, peers = calls[0], case.activation, _peers_of(case)
+    function: Callable[..., Tensor] = moe if case.experts else glu
+    layout = first.layout() if case.experts else None
+
+    def route() -> Explanation:
+        x = first.rows() if case.experts else first.x
+        return explain(x, first.w, first.v, first.b, first.c, activation=activation, layout=layout)
+
+    return Trial(
+        lambda i: function(*calls[i], activation=activation, layout=layout),
+        len(layers),
+        bytes_read,
+        route,
+        lambda: _oracle_of(case, layers[0]),
+        lambda peer: peers[peer][0](layers, activation) if peer in peers else {},
     )
 
 
