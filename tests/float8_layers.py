@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from experts import WEIGHTS, Mixture, loop, merge
 
 from cutlass_glu import Float8Weight, gated_mlp, glu
+from cutlass_glu._bench.float8_reference import is_within_rounding
 from cutlass_glu._bench.quantising import E4M3, LARGEST, round_activations
 from cutlass_glu._bench.reference import Judge, gated
 
@@ -96,9 +97,8 @@ def assert_right(out, exact, dtype, activation="silu", roundings=None):
         scales = "blocks" if roundings.get(weight) == "block" else "rows"
         return round_activations(tensor, scales) if weight in roundings else tensor
 
-    found, allowed = judge.error(out), judge.error(plainly(exact, activation, rounded))
-    assert found.relative <= 1.1 * allowed.relative, (found, allowed)
-    assert found.largest <= 2 * allowed.largest + judge.ulp, (found, allowed)
+    allowed = judge.error(plainly(exact, activation, rounded))
+    assert is_within_rounding(judge, out, allowed), (judge.error(out), allowed)
 
 
 def without_loss(x):

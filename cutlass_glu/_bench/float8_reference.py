@@ -12,7 +12,7 @@ from torch import Tensor
 from .._spec.float8 import Float8Weight
 from .expert_reference import ExpertTensors, eager_experts, routed_sum
 from .quantising import Scales, dequantise, quantise_weight, round_activations
-from .reference import Judge, Mlp, Tensors, eager, eager_mlp
+from .reference import Error, Judge, Mlp, Tensors, eager, eager_mlp
 
 _Layer = TypeVar("_Layer", Tensors, ExpertTensors)
 _ROUNDING_SLACK = 1.1
@@ -65,11 +65,19 @@ def _mlp_with_rounding(mlp: Mlp, activation: str, rounding: Callable[[Tensor], T
     return y if mlp.down is None else F.linear(rounding(y), mlp.down, mlp.down_bias)
 
 
+def is_within_rounding(judge: Judge, y: Tensor, rounding: Error) -> bool:
+    """`rounding` is the error of rounding each GEMM's input to float8, and doing all else exactly."""
+    error = judge.error(y)
+    return (
+        error.relative <= _ROUNDING_SLACK * rounding.relative
+        and error.largest <= 2 * rounding.largest + judge.ulp
+    )
+
+
 class Float8Oracle(Judge):
     """The formula in float64, on `data * scale` and the given x. A merged weight is `gate_first`.
 
-    A result may have 1.1 times the error of rounding each GEMM's input to float8 and doing all else exactly,
-    or twice the error of eager in 16 bits.
+    A result may have 1.1 times the error of rounding to float8, or twice the error of eager in 16 bits.
     """
 
     def __init__(self, layer: Quantised[Tensors] | Quantised[ExpertTensors], activation: str) -> None:
@@ -95,8 +103,4 @@ class Float8Oracle(Judge):
         return self.accepts_peer(y)
 
     def accepts_peer(self, y: Tensor) -> bool:
-        error, rounding, in_16_bits = self.error(y), self.rounding_error, self.eager_error
-        return (
-            error.relative <= max(_ROUNDING_SLACK * rounding.relative, 2 * in_16_bits.relative)
-            and error.largest <= 2 * max(rounding.largest, in_16_bits.largest) + self.ulp
-        )
+        return self.is_within(y, 2) or is_within_rounding(self, y, self.rounding_error)
