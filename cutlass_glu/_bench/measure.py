@@ -135,7 +135,7 @@ def _peers_of(case: Case) -> Mapping[str, tuple[Callable[[Any, str], Variants], 
 
 def trial_of(case: Case, dtype: torch.dtype, device: str) -> Trial:
     """One of TF32 must be run under `allowing_tf32`."""
-    layers = calls = _drawn_layers(case, torch.float32 if case.tf32 and not case.float8 else dtype, device)
+    layers = calls = _drawn_layers(case, torch.float32 if case.tf32 else dtype, device)
     bytes_read = round(statistics.mean(layer.bytes_read(bool(case.float8)) for layer in layers))
     if case.float8:
         layers = quantised(layers, case.float8)
