@@ -63,7 +63,8 @@ def _through_an_op(routed: Routed) -> Tensor:
 
 
 def _refuse_containers(routed: Routed) -> None:
-    for name, tensor in {**routed.layer.tensors(), **routed.routing(), **routed.factors()}.items():
+    scales = {f"{name}.scale": scale for name, scale in routed.layer.scales().items()}
+    for name, tensor in {**routed.layer.tensors(), **scales, **routed.routing(), **routed.factors()}.items():
         if is_dtensor(tensor):
             raise TypeError(f"{name} is a DTensor; expected this rank's own tensor, as to_local() gives it")
         if tensor.is_nested:

@@ -2,6 +2,7 @@
 
 import io
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from experts import (
     mixture,
     step,
 )
+from float8_layers import in_float8
 from support import assert_same, distance, each_half, example_gates, new_memory_is_nan
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
@@ -24,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from cutlass_glu import Experts, backend, moe
+from cutlass_glu import Experts, Float8Weight, backend, moe
 from cutlass_glu._ops import schemas
 
 each_recompute = pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recompute"])
@@ -267,13 +269,31 @@ def test_a_second_backward_with_weights_that_come_from_x(experts_device, recompu
     assert max(map(distance, found, exact)) < 0.03
 
 
+def with_changed_scale(name, change):
+    given, _ = in_float8(mixture(), "row")
+    weight = getattr(given, name)
+    return given._replace(**{name: Float8Weight(weight.data, change(weight.scale))})
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_a_nested_scale_is_refused(name):
+    given = with_changed_scale(name, lambda scale: torch.nested.as_nested_tensor(scale, layout=torch.jagged))
+    with pytest.raises(TypeError, match=f"{name}.scale is nested"):
+        given.run()
+
+
 def test_a_dtensor_is_refused():
     given = mixture()
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     try:
-        sharded = DTensor.from_local(given.down, init_device_mesh("cpu", (1,)), [Shard(0)])
+        sharded = partial(
+            DTensor.from_local, device_mesh=init_device_mesh("cpu", (1,)), placements=[Shard(0)]
+        )
         with pytest.raises(TypeError, match=r"down is a DTensor; .* to_local"):
-            given._replace(down=sharded).run()
+            given._replace(down=sharded(given.down)).run()
+        for name in WEIGHTS:
+            with pytest.raises(TypeError, match=rf"{name}.scale is a DTensor; .* to_local"):
+                with_changed_scale(name, sharded).run()
     finally:
         torch.distributed.destroy_process_group()
 
