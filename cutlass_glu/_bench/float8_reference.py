@@ -26,7 +26,8 @@ class Quantised(Generic[_Layer]):
 
     def arguments(self) -> Any:
         """Those of `glu` or `moe`, in a record like `wide`."""
-        return self.wide._make((self.wide._asdict() | self.weights).values())
+        wide: Any = self.wide
+        return wide._replace(**self.weights)
 
     def exact_mlp(self, x: Tensor, expert: int | None = None) -> Mlp:
         """The dense layer or one expert, in float64."""

@@ -73,9 +73,8 @@ class Routed(NamedTuple):
 
 def as_routed(*arguments: Any) -> Routed:
     """From the arguments of the op `_experts`: `Routed.tensors`, the layer's four options, and any scales."""
-    no_low_rank_term = None, None, None
-    layer = Layer(*arguments[:7], *arguments[14:18], *no_low_rank_term, *arguments[18:])
-    return Routed(layer, *arguments[7:14])
+    fields = *arguments[:7], *arguments[14:18], None, None, None, *arguments[18:]  # It has no low-rank term.
+    return Routed(Layer(*fields), *arguments[7:14])
 
 
 def with_options(tensors: Sequence[Any], activation: str, layout: str | None) -> Routed:
