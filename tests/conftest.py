@@ -1,4 +1,5 @@
 import pytest
+import stress_report
 import torch
 from experts import force_groups, require_expert_kernels
 
@@ -10,6 +11,11 @@ from cutlass_glu._engine.library import MISSING
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where the kernels' tests would skip")
     parser.addoption("--pretrained", action="store_true", help="also run the tests that download a model")
+    parser.addoption("--stress", type=int, default=8000, metavar="N", help="draw at least N cases on a GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    stress_report.write(terminalreporter)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import kernels_launched
+from verdicts import expect_near_largest
 
 from cutlass_glu import grouped_mlp, moe
 from cutlass_glu._bench.reference import Judge, gated
@@ -146,6 +147,23 @@ def loop(given, activation="silu", after_gate=lambda y: y):
     return out.view(*x.shape[:-1], -1)
 
 
+def all_at_once(given, activation="silu"):
+    """As `loop` for finite numbers, but the host never waits: every expert takes every token."""
+    x, w, v, down, b, c, down_bias, ids, weights, offsets = given
+    experts = torch.arange(len(w), device=x.device)[:, None]
+    if offsets is None:
+        shares = ((ids == experts[..., None]) * weights).sum(-1)
+    else:
+        shares = experts == (torch.arange(len(x), device=x.device) >= offsets.cummax(0)[0][:, None]).sum(0)
+
+    def linear(rows, weight, bias):
+        return rows @ weight.mT if bias is None else torch.baddbmm(bias[:, None], rows, weight.mT)
+
+    rows = x.expand(len(w), -1, -1)
+    y = gated(activation, linear(rows, w, b), linear(rows, v, c))
+    return (linear(y, down, down_bias) * shares[..., None]).sum(0)
+
+
 def judge_of(given, activation="silu"):
     return Judge(loop(given.changed(torch.Tensor.double), activation), loop(given, activation))
 
@@ -158,15 +176,14 @@ def assert_right(out, given, activation="silu", judge=None):
     assert judge.is_within(out, slack), (judge.error(out), judge.eager_error)
 
 
-def assert_close(out, given, activation="silu", least=0):
+def assert_close(out, given, activation="silu", least=0, oracle=loop):
     """For outputs too small for a stable norm. No step may cost more than a rounding of its largest value.
 
     That is taken to be at least `least`, since in a handful of outputs the terms may all have cancelled.
     """
-    exact = loop(given.changed(torch.Tensor.double), activation)
+    exact = oracle(given.changed(torch.Tensor.double), activation)
     assert (out.shape, out.dtype) == (exact.shape, given.x.dtype)
-    margin = 3 * torch.finfo(out.dtype).eps * max(exact.abs().max().item(), least)
-    torch.testing.assert_close(out.double(), exact, rtol=0, atol=margin)
+    expect_near_largest(out, exact, 3 * torch.finfo(out.dtype).eps, least)
 
 
 def step(given, dout=None, function=None, **options):
@@ -202,14 +219,13 @@ def assert_step_is_right(given, activation="silu", layouts=(None,), store=lambda
     return results
 
 
-def assert_step_is_close(results, given, dout, activation="silu", layout=None):
+def assert_step_is_close(results, given, dout, activation="silu", layout=None, oracle=loop):
     """As `assert_close`, for what `step` gave. Each result may cost a few roundings of its largest value."""
-    exact = step(given.changed(torch.Tensor.double), dout, lambda leaves: loop(leaves, activation))
+    exact = step(given.changed(torch.Tensor.double), dout, lambda leaves: oracle(leaves, activation))
     for name, result in results.items():
         partner = layout and {"w": "v", "b": "c"}.get(name)
         expected = merge(exact[name], exact[partner], layout) if partner else exact[name]
-        margin = 4 * torch.finfo(given.x.dtype).eps * max(expected.abs().max().item(), 2)
-        torch.testing.assert_close(result.double(), expected, rtol=0, atol=margin, msg=f"{name}: {{}}".format)
+        expect_near_largest(result, expected, 4 * torch.finfo(given.x.dtype).eps, 2, name)
 
 
 def free_buffers_of_nan(device):

@@ -3,18 +3,19 @@
 from typing import Any, NamedTuple
 
 import torch
-from experts import WEIGHTS, framed, mixture
+from experts import WEIGHTS, Mixture, all_at_once, framed, mixture
 from float8_layers import (
     E4M3,
-    assert_close_without_loss,
     framed_in_nan,
     in_layout,
     ours,
     passing_x_on,
+    plainly,
     without_loss,
 )
 from launches import pass_of
 from support import mlp
+from verdicts import expect_within
 
 from cutlass_glu import Float8Weight
 from cutlass_glu._codegen.tiles import Pass
@@ -34,18 +35,24 @@ class Float8Case(NamedTuple):
             return ours(self.given, activation=self.activation, layout=self.layout)
 
     def check(self, out):
-        assert_close_without_loss(out, self.exact, self.activation, self.rounds_y)
+        """Element by element, since x loses nothing. That suits any size, and finds a misplaced scale."""
+        oracle = all_at_once if isinstance(self.exact, Mixture) else plainly
+        expected = oracle(self.exact._replace(x=self.given.x.double()), self.activation)
+        sizes = expected.abs()
+        bound = (0.12 if self.rounds_y else 0.01) * sizes.amax(-1, keepdim=True).clamp_min(1)
+        expect_within(out, expected, bound.add(sizes, alpha=torch.finfo(out.dtype).eps))
 
 
 def float8_case(
     kernel, m, k, n, dtype=torch.bfloat16, form="row", layout=None, activation="silu", *,
-    bias=True, is_mixed=False, experts=5, top_k=3, device="cuda",
+    bias=True, is_mixed=False, experts=5, top_k=3, device="cuda", purpose=None,
 ):  # fmt: skip
     """The sizes are those of the kernel's own GEMM. With a `top_k` of 0, experts' rows come sorted.
 
     The layer's other GEMM is in 16 bits if it `is_mixed`, and a dense layer then ends with the gate.
+    Without a kernel, `purpose` says which GEMM is meant.
     """
-    purpose = pass_of(kernel)
+    purpose = pass_of(kernel) if kernel else purpose
     is_down = purpose in (Pass.LINEAR, Pass.EXPERT_DOWN)
     n, h = (k, n) if is_down else (n, 72)
     if purpose in (Pass.FORWARD, Pass.LINEAR):
@@ -67,8 +74,11 @@ def float8_case(
             tensors = tensors.in_groups((ids <= torch.arange(experts, device=device)).sum(0))
     tensors = tensors._replace(x=without_loss(tensors.x))
     if is_down:
-        tensors, activation = passing_x_on(tensors), "none"
-    layout = None if form == "block" and (n % 128 or (n == 128 and k <= 128)) else layout
+        with torch.device(device):  # A copy from the host would make it wait.
+            tensors, activation = passing_x_on(tensors), "none"
+    # Scales of [2, 1] could be for blocks or for branches.
+    if (form == "block" and n % 128) or (form != "row" and n == 128 and k <= 128):
+        layout = None
     given, exact = in_layout(tensors, form, layout, WEIGHTS[2:] if is_down else WEIGHTS[: 3 - is_mixed])
     if is_down and not is_mixed and not layout:  # Ones and zeros lose nothing in float8.
         one = torch.ones((1,) * given.w.dim(), device=device)
