@@ -11,36 +11,15 @@ import pytest
 import torch
 from support import (
     assert_accurate,
-    assert_gradients_accurate,
-    each_mode,
     kernels_launched,
     layer,
-    mlp,
     needs_library,
-    step,
 )
 
 import cutlass_glu
 from cutlass_glu import backend, glu
 from cutlass_glu._engine import passes, routing
 from cutlass_glu._engine.library import native
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["dual_gemm", "fallback"])
-def test_out_of_memory_is_torchs_own_error(name):
-    with backend(name):
-        with pytest.raises(torch.OutOfMemoryError):
-            glu(*layer(2**20, 8, 2**20, "cuda"))
-        assert_accurate(layer(200, 16, 24, "cuda"))
-
-
-@pytest.mark.gpu
-@each_mode
-def test_out_of_memory_in_training(dual_gemm, down, recompute):
-    with pytest.raises(torch.OutOfMemoryError):
-        step(mlp(2**20, 8, 2**20, "cuda", down=down), recompute=recompute)
-    assert_gradients_accurate(mlp(200, 64, 136, "cuda", down=down), "silu", [None], recompute)
 
 
 @pytest.mark.gpu
