@@ -192,17 +192,19 @@ def _routed(at):
     return given._replace(expert_ids=ids, expert_weights=weights)
 
 
-def _stored(at, given, layout, kernel):
-    """In an order for which the kernel runs."""
-    up, down = at.chance(0.5), at.chance(0.5)
+def _stored(at, given, kernel):
+    """In an order for which the kernel runs; and the layout."""
+    up, down, layout = at.chance(0.5), at.chance(0.5), at.draw.choice(LAYOUTS)
     purpose = pass_of(kernel) if kernel else None
     if purpose in (Pass.EXPERT_UP, Pass.EXPERT_UP_BY_K):
         up = purpose.is_by_k
+        layout = None if up and given.w.shape[1] % 8 else layout  # Its second half would need a copy.
     elif purpose in (Pass.EXPERT_DOWN, Pass.EXPERT_DOWN_BY_K):
         down = purpose.is_by_k
     elif purpose in (Pass.EXPERT_BRANCHES, Pass.EXPERT_BRANCHES_BY_K):
         down = not purpose.is_by_k
-    return at.guarded(given.merged(layout).changed(by_k, ["w", "v"] * up + ["down"] * down), ["x", *WEIGHTS])
+    stored = given.merged(layout).changed(by_k, ["w", "v"] * up + ["down"] * down)
+    return at.guarded(stored, ["x", *WEIGHTS]), layout
 
 
 def _routed_case(given, run, check, kernel):
@@ -211,9 +213,9 @@ def _routed_case(given, run, check, kernel):
 
 
 def forward_of_experts(at):
-    given, activation, layout = _routed(at), at.activation(), at.draw.choice(LAYOUTS)
+    given, activation = _routed(at), at.activation()
     kernel = at.kernel(*EXPERT_PASSES) if at.chance(0.7) else None
-    stored = _stored(at, given, layout, kernel)
+    stored, layout = _stored(at, given, kernel)
 
     def run(x):
         return {"out": stored._replace(x=x).run(activation=activation, layout=layout)}
@@ -226,9 +228,9 @@ def forward_of_experts(at):
 
 def step_of_experts(at):
     """With a random choice of frozen inputs."""
-    given, activation, layout = _routed(at), at.activation(SMOOTH), at.draw.choice(LAYOUTS)
+    given, activation = _routed(at), at.activation(SMOOTH)
     kernel, recompute = at.kernel(*EXPERT_PASSES, *EXPERT_GRADIENT_PASSES), at.chance(0.5)
-    stored = _stored(at, given, layout, kernel)
+    stored, layout = _stored(at, given, kernel)
     names = [name for name in stored.floats() if at.chance(0.7)] or ["x"]
     tokens, (h, n) = len(given.x), given.down.shape[1:]
     # Where a gradient has few elements, its sums are kept of order one.
