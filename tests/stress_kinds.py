@@ -53,6 +53,13 @@ class Setting(NamedTuple):
     def chance(self, probability):
         return self.draw.random() < probability
 
+    def rarely(self, probability):
+        """For sizes that a CPU would take long over."""
+        return self.chance(probability) and self.device != "cpu"
+
+    def size(self, limit):
+        return size(self.draw, min(limit, 40) if self.device == "cpu" else limit)
+
     def kernel(self, *purposes, family="half"):
         kernels = _kernels(purposes, family) if self.device == "cuda" else []
         return self.draw.choice(kernels) if kernels else None
@@ -60,13 +67,11 @@ class Setting(NamedTuple):
     def sizes(self):
         """M, K and N. Now and then each block has several tiles."""
         draw = self.draw
-        if self.device == "cpu":
-            m, k, n = (size(draw, 40) for _ in range(3))
-        elif self.chance(0.02) and not self.is_linked:
+        if self.rarely(0.02) and not self.is_linked:
             m, k, n = draw.randint(1800, 3000), size(draw, 200), draw.randint(1800, 3000)
         else:
             limits = (3000, 1100, 3000) if self.chance(0.1) else (600, 600, 600)
-            m, k, n = (size(draw, limit) for limit in limits)
+            m, k, n = map(self.size, limits)
         return (len(self.source.x), self.source.width, n) if self.source else (m, k, n)
 
     def width(self, drawn):
@@ -141,8 +146,8 @@ def forward_of_glu(at):
 def forward_of_mlp(at):
     """With the bound of a layer of experts."""
     kernel, (m, k, h), dtype = at.kernel(Pass.LINEAR), at.sizes(), at.dtype()
-    m = m if at.source or at.chance(0.3) else size(at.draw, 64)
-    n, h = size(at.draw, 600), at.width(h)
+    m = m if at.source or at.chance(0.3) else at.size(64)
+    n, h = at.size(600), at.width(h)
     n = 64 * _parts_of_k(kernel) + n - n % 8 if kernel else n
     tensors = without_down(m, k, n, at.device, dtype, at.chance(0.5))
     tensors = tensors._replace(
@@ -156,7 +161,7 @@ def forward_of_mlp(at):
 
 def step_with_any_strides(at):
     draw = at.draw
-    m, k, n = (size(draw, 600 if at.device == "cuda" else 40) for _ in range(3))
+    m, k, n = (at.size(600) for _ in range(3))
     bias, down, recompute = (at.chance(0.5) for _ in range(3))
     k = min(k, n) if down and n < FEW else k  # Or `dout @ down` would be far from order one.
     tensors, views = mlp(m, k, n, at.device, at.dtype(), bias, down), draw.choices([torch.clone, *VIEWS], k=8)
@@ -165,12 +170,12 @@ def step_with_any_strides(at):
 
 def _routed(at):
     draw, dtype = at.draw, at.dtype()
-    tokens = len(at.source.x) if at.source else size(draw, draw.choice([16, 700]))
-    k, h = at.source.width if at.source else size(draw, 330), at.width(size(draw, 330))
-    n = 2048 + size(draw, 100) if at.chance(0.1 if tokens > 128 else 0.02) else size(draw, 300)
+    tokens = len(at.source.x) if at.source else at.size(draw.choice([16, 700]))
+    k, h = at.source.width if at.source else at.size(330), at.width(at.size(330))
+    n = 2048 + size(draw, 100) if at.rarely(0.1 if tokens > 128 else 0.02) else at.size(300)
     # The oracle gives every token to every expert.
     most = min(1024, 300_000 // (n * max(k, h)), 1_000_000 // (tokens * max(n, k, h)))
-    experts = size(draw, max(2, most))
+    experts = at.size(max(2, most))
     top_k = draw.choice([1, 2, 3, 4, 8, 9, 35] if tokens * max(n, experts) < 20_000 else [1, 2, 3])
     given = mixture(at.device, dtype, tokens=tokens, experts=experts, top_k=top_k, k=k, n=n, h=h)
     given = given._replace(**{name: None for name in ("b", "down_bias") if at.chance(0.4)})
