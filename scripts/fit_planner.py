@@ -1,9 +1,10 @@
-"""Fits constants of cost_model.cpp to the times that `cutlass-glu bench --planner --json FILE` has recorded.
+"""Fits the constants of cost_model.cpp to the times that `cutlass-glu bench --planner --json FILE` records.
 
-python scripts/fit_planner.py FILE... [--constants REGEX] [--write]
+python scripts/fit_planner.py [FILE...] [--constants REGEX] [--write]
 
-It needs SciPy, a C++ compiler and an installed build, but no GPU. It compiles the planner with the chosen
-constants as variables. Every fourth GEMM is kept out of the fit, and judges it.
+It needs SciPy, a C++ compiler and an installed build, but no GPU. It compiles the planner with the constants
+as variables. Every fourth shape is kept out of the fit, and judges it. The default files are the times in
+scripts/planner_times, to which the present constants were fitted.
 """
 
 import argparse
@@ -12,34 +13,117 @@ import json
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from scipy.optimize import least_squares
 
+from cutlass_glu._bench.planner_gemms import Problem
+from cutlass_glu._codegen.tiles import Format, Pass
 from cutlass_glu._engine.library import native
 
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = ROOT / "cpp/src/cost_model.cpp"
 CONSTANT = re.compile(r"\b(k[A-Z]\w*) =\s+([\d.]+(?:e-?\d+)?)(?=[,;])")
+# These also stand for cards that were never timed, where a fit to Hopper's choices would mislead.
+FIXED = "Multistage|MmaSync|FullRate|SmBytes|MemoryEfficiency|Fallback|GatePasses|Shortfall|^kPerProduct$"
 KINDS = "results", "experts", "float8", "float8_experts", "tf32"  # In the JSON.
 ENTRY = """
 #include "made_up_cards.h"
 using namespace cutlass_glu::detail;
-extern "C" double estimate(int kernel, const int64_t* p) {
-  const auto plan = plan_with(kernels()[kernel], {p[0], p[1], p[2], 0, p[3], Format(p[4]), p[5] != 0}, kH200);
-  return plan ? plan->microseconds : 1e9;
+// A row has the kernel, or -1 for the fallback; whether the card is an H100; and a `Problem`.
+extern "C" void estimate(int count, const int64_t (*rows)[9], double* times) {
+  for (int i = 0; i < count; ++i) {
+    const auto [kernel, is_h100, m, n, k, experts, format, feeds_float8, pass] = rows[i];
+    const Extents extents{m, n, k, 0, experts, Format(format), feeds_float8 != 0};
+    const Device& device = is_h100 ? kH100 : kH200;
+    times[i] = kernel < 0 ? fallback_microseconds(Pass(pass), extents, device)
+                          : plan_with(kernels()[kernel], extents, device).value().microseconds;
+  }
 }
 """
-Gemm = dict[str, Any]  # A `Verdict` of planner_check.py.
-Estimate = Callable[[np.ndarray, Gemm], np.ndarray]
+Estimate = Callable[[np.ndarray, np.ndarray], np.ndarray]  # From the constants and such rows.
+
+
+@dataclass(frozen=True)
+class Gemm:
+    problem: Problem
+    is_h100: bool
+    times: dict[str, float]
+
+    @property
+    def is_in_a_layer(self) -> bool:
+        """Whether each time also has the layer's other steps in it."""
+        return self.problem.experts > 0 or self.problem.purpose == Pass.LINEAR
+
+    @property
+    def is_held_out(self) -> bool:
+        m, n, k, *_ = self.problem
+        return zlib.crc32(f"{m} {n * k}".encode()) % 4 == 0
+
+
+def gemms_in(path: Path) -> Iterator[Gemm]:
+    """With only the times of kernels that the build still has. A 16-bit down projection also has cuBLAS's."""
+    report = json.loads(path.read_text())
+    for verdict in (verdict for kind in KINDS for verdict in report.get(kind, ())):
+        problem = Problem(*verdict["problem"])
+        rivals = ["fallback"] * ((problem.purpose, problem.format) == (Pass.LINEAR, Format.HALF))
+        known = {*(name for name in native.KERNELS if name.startswith("sm90")), *rivals}
+        if times := {name: time for name, time in verdict["microseconds"].items() if name in known}:
+            yield Gemm(problem, "H100" in report["setup"], times)
+
+
+class Table:
+    """The times of many GEMMs, end to end."""
+
+    def __init__(self, gemms: Sequence[Gemm]) -> None:
+        indices = {name: index for index, name in enumerate(native.KERNELS)} | {"fallback": -1}
+        self.gemms, counts = gemms, [len(gemm.times) for gemm in gemms]
+        self.rows = np.array([[indices[name], g.is_h100, *g.problem] for g in gemms for name in g.times])
+        self.times = np.array([time for gemm in gemms for time in gemm.times.values()])
+        self.starts, self.owners = np.cumsum([0, *counts[:-1]]), np.repeat(range(len(gemms)), counts)
+        self.is_in_a_layer = np.array([gemm.is_in_a_layer for gemm in gemms])
+        self.best = np.minimum.reduceat(self.times, self.starts)[self.owners]
+
+    def mean(self, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """For each GEMM."""
+        return np.add.reduceat(weights * values, self.starts) / np.add.reduceat(weights, self.starts)
+
+    def misfit(self, estimates: np.ndarray) -> np.ndarray:
+        """What counts is the order among the best kernels, and most of all the loss from a likely choice."""
+        is_in_a_layer = self.is_in_a_layer[self.owners]
+        errors = np.where(is_in_a_layer, (estimates - self.times) / self.best, np.log(estimates / self.times))
+        weights = (self.best / self.times) ** 4
+        shared = self.mean(errors, weights)
+        lowest = np.minimum.reduceat(estimates, self.starts)[self.owners]
+        chances = np.exp((lowest - estimates) / (0.01 * lowest))
+        losses = self.mean(self.times / self.best - 1, chances)
+        return np.concatenate(
+            [weights * (errors - shared[self.owners]), 0.5 * shared * ~self.is_in_a_layer, 4 * losses]
+        )
+
+    def regrets(self, estimates: np.ndarray) -> dict[str, list[float]]:
+        """The chosen kernel's time over the best one's, by the kind of GEMM."""
+        found = defaultdict(list)
+        for gemm, own in zip(self.gemms, np.split(estimates, self.starts[1:]), strict=True):
+            times = [*gemm.times.values()]
+            kind = f"{Format(gemm.problem.format).family} {Pass(gemm.problem.purpose).name.lower()}"
+            for label in (kind, "all"):
+                found[label].append(times[own.argmin()] / min(times))
+        return found
 
 
 def constants_of(source: str, pattern: str) -> dict[str, float]:
-    declarations = "".join(re.findall(r"constexpr double [^;]*;", source))
-    return {name: float(value) for name, value in CONSTANT.findall(declarations) if re.search(pattern, name)}
+    declared = CONSTANT.findall("".join(re.findall(r"constexpr double [^;]*;", source)))
+    return {
+        name: float(value)
+        for name, value in declared
+        if re.search(pattern, name) and not re.search(FIXED, name)
+    }
 
 
 def with_values(source: str, values: dict[str, str]) -> str:
@@ -49,7 +133,6 @@ def with_values(source: str, values: dict[str, str]) -> str:
 
 
 def compiled(source: str, names: Sequence[str], folder: Path) -> Estimate:
-    """The estimate of each kernel that was timed for a GEMM, given the constants."""
     source = with_values(source, {name: f"fitted[{index}]" for index, name in enumerate(names)})
     source = re.sub(
         r"^constexpr double (\w+) = (fitted\[\d+\]);", r"const double& \1 = \2;", source, flags=re.M
@@ -62,75 +145,51 @@ def compiled(source: str, names: Sequence[str], folder: Path) -> Estimate:
     flags = ["-std=c++17", "-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", folder / "model.so"]
     subprocess.run(["c++", *flags, *includes, *sources], check=True)
     library = ctypes.CDLL(str(folder / "model.so"))
-    library.estimate.restype = ctypes.c_double
     fitted = np.ctypeslib.as_array((ctypes.c_double * len(names)).in_dll(library, "fitted"))
-    indices = {name: index for index, name in enumerate(native.KERNELS)}
 
-    def estimate(values: np.ndarray, gemm: Gemm) -> np.ndarray:
-        fitted[:], problem = values, (ctypes.c_int64 * 6)(*gemm["problem"])
-        return np.array([library.estimate(indices[name], problem) for name in gemm["microseconds"]])
+    def estimate(values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        fitted[:], times = values, np.empty(len(rows))
+        library.estimate(len(rows), rows.ctypes, times.ctypes)
+        return times
 
     return estimate
 
 
-def gemms_in(paths: Sequence[Path]) -> list[Gemm]:
-    """With only the times of kernels that the build still has."""
-    reports = [json.loads(path.read_text()) for path in paths]
-    gemms = [gemm for report in reports for kind in KINDS for gemm in report.get(kind, ())]
-    for gemm in gemms:
-        gemm["microseconds"] = {
-            name: time for name, time in gemm["microseconds"].items() if name in native.KERNELS
-        }
-        gemm["times"] = np.array([*gemm["microseconds"].values()])
-    return [gemm for gemm in gemms if len(gemm["times"])]
+def fit(estimate: Estimate, start: np.ndarray, table: Table) -> np.ndarray:
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        # The last part holds still those constants of which the times say nothing.
+        return np.append(table.misfit(estimate(start * np.exp(logs), table.rows)), 0.1 * logs)
+
+    found = least_squares(residuals, 0 * start, loss="soft_l1", f_scale=0.15, ftol=1e-4).x
+    return np.array([float(f"{value:.3g}") for value in start * np.exp(found)])
 
 
-def misfit(estimates: np.ndarray, gemm: Gemm) -> np.ndarray:
-    """What counts is the order among the best kernels. A time of experts also has their other steps in it."""
-    times, has_other_steps = gemm["times"], gemm["problem"][3] > 0
-    errors = (estimates - times) / times.min() if has_other_steps else np.log(estimates / times)
-    weights = (times.min() / times) ** 3
-    shared = np.average(errors, weights=weights)
-    return np.append(weights * (errors - shared), 0 if has_other_steps else 0.3 * shared)
-
-
-def regrets(estimate: Estimate, values: np.ndarray, gemms: Sequence[Gemm]) -> str:
-    ratios = [gemm["times"][estimate(values, gemm).argmin()] / gemm["times"].min() for gemm in gemms]
+def spread(ratios: Sequence[float]) -> str:
     return f"median {np.median(ratios):.3f}, mean {np.mean(ratios):.3f}, worst {max(ratios):.3f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("files", type=Path, nargs="+")
+    parser.add_argument("files", type=Path, nargs="*", default=[*ROOT.glob("scripts/planner_times/*.json")])
     parser.add_argument("--constants", default="", help="fit only those whose names match")
     parser.add_argument("--write", action="store_true", help="put the new values into cost_model.cpp")
     options = parser.parse_args()
-    source, gemms = MODEL.read_text(), gemms_in(options.files)
+    source, gemms = MODEL.read_text(), [gemm for path in sorted(options.files) for gemm in gemms_in(path)]
+    seen, unseen = (Table([gemm for gemm in gemms if gemm.is_held_out == side]) for side in (False, True))
     constants = constants_of(source, options.constants)
-    start, seen, unseen = (
-        np.array([*constants.values()]),
-        [g for i, g in enumerate(gemms) if i % 4],
-        gemms[::4],
-    )
-
     with tempfile.TemporaryDirectory() as folder:
         estimate = compiled(source, [*constants], Path(folder))
 
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        # The last part holds still those constants of which the times say nothing.
-        values = start * np.exp(logs)
-        return np.concatenate([*(misfit(estimate(values, gemm), gemm) for gemm in seen), 0.03 * logs])
-
-    found = start * np.exp(least_squares(residuals, 0 * start, loss="soft_l1", f_scale=0.1).x)
-    changes = {
-        name: f"{new:.3g}"
-        for name, old, new in zip(constants, start, found, strict=True)
-        if abs(new / old - 1) > 0.005
-    }
+    start = np.array([*constants.values()])
+    found = fit(estimate, start, seen)
+    changes = {name: f"{new:g}" for name, old, new in zip(constants, start, found, strict=True) if new != old}
     for name, value in changes.items():
         print(f"{name}: {constants[name]:g} to {value}")
-    for label, values in (("before", start), ("after", found)):
-        print(f"choice / best on {len(unseen)} unseen GEMMs, {label}: {regrets(estimate, values, unseen)}")
+    print("\nThe choice's time over the best kernel's, on shapes that were kept out of the fit:")
+    before, after = (unseen.regrets(estimate(values, unseen.rows)) for values in (start, found))
+    for kind in sorted(before):
+        count = len(before[kind])
+        print(f"{kind:18} {count:4} GEMMs; before: {spread(before[kind])}; after: {spread(after[kind])}")
     if options.write:
         MODEL.write_text(with_values(source, changes))
 

@@ -123,12 +123,3 @@ def framed_in_nan(weight):
     data = F.pad(weight.data.view(torch.uint8), (16, 16 + -columns % 16, 1, 1), value=0x7F).view(E4M3)
     scale = F.pad(weight.scale, (1, 2, 1, 1), value=torch.nan)
     return Float8Weight(data[..., 1:-1, 16 : 16 + columns], scale[..., 1:-1, 1:-2])
-
-
-def assert_close_without_loss(out, exact, activation="silu", rounds_y=False):
-    """Element by element, for an x from `without_loss`. It suits any size, and finds a misplaced scale."""
-    expected = plainly(exact, activation)
-    size = expected.abs().amax(-1, keepdim=True).clamp_min(1)
-    allowed = torch.finfo(out.dtype).eps * expected.abs() + (0.12 if rounds_y else 0.01) * size
-    assert out.shape == expected.shape
-    assert ((out - expected).abs() <= allowed).all(), ((out - expected).abs() / allowed).max()

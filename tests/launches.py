@@ -32,7 +32,7 @@ def pass_of(kernel):
 
 
 def takes_low_rank(kernel):
-    return "pingpong" in kernel and kernel in kernels_for(*Pass)
+    return ("pingpong" in kernel or "flexible" in kernel) and kernel in kernels_for(*Pass)
 
 
 def pool_shape(m, n):
@@ -108,6 +108,10 @@ def launch(kernel, pool, m, n):
         with forced_kernel(kernel):
             return launch_experts(purpose, pool, m)
     first, second = pool[2:].chunk(2)
+    if purpose is Pass.LINEAR:
+        weights = first[:K, :K], second[:K, :K], first[:n, :K]
+        with forced_kernel(kernel):
+            return gated_mlp(first[-m:, :K], *weights, down_bias=pool[0, :n], activation="sigmoid")
     results = pool.new_empty(1 if purpose is Pass.FORWARD else 3, m, n)
     writes = (None, None, *results)[-3:]
     with forced_kernel(kernel):

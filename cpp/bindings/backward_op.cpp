@@ -62,8 +62,11 @@ BranchGradients branch_gradients(const Tensor& dout, const Tensor& gate, const T
   if (problem &&
       run_pass(Pass::kDown, *problem, dout, {gate, value}, writes, gate_index, kernel, only_if_faster)) {
     const int64_t tokens[] = {0};
-    if (needs.b) results.db = torch::stable::sum(*writes[0], tokens);
-    if (wants_dc) results.dc = torch::stable::sum(*writes[1], tokens);
+    const auto sum = [&](int i) {
+      return run_or_decline([&] { return torch::stable::sum(*writes[i], tokens); });
+    };
+    if (needs.b) results.db = sum(0);
+    if (wants_dc) results.dc = sum(1);
     return results;
   }
   Tensor dy = dout;

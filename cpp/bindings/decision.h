@@ -10,7 +10,7 @@ namespace cutlass_glu::detail {
 
 // Tensor cores truncate each partial sum, so the error grows with K. At twice this it has passed eager's.
 constexpr int64_t kMaxAccurateK = 1 << 16;
-// How many times faster the kernel must look, on a GPU where the estimates have never met a clock.
+// How many times faster the kernel must look, on a kind of GPU that was not timed.
 constexpr double kClearMargin = 1.1;
 
 // What else than the sizes bears on the two times.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "problems.h"
-#include "validate.h"
 #include "weights.h"
 
 namespace cutlass_glu::detail {
@@ -89,13 +88,9 @@ struct ExpertTensors {
     b = packed_bias(b, x, args.experts, w.size(1)), c = packed_bias(c, x, args.experts, args.n);
     down_bias = packed_bias(down_bias, x, args.experts, args.h);
     args.b = data_of(b), args.c = data_of(c), args.down_bias = data_of(down_bias), args.out = out.data_ptr();
-    try {
-      Experts found = validate_inputs(args);
-      found.up.output.gate = gate, found.up.output.limits = limits_of(gate);
-      return found;
-    } catch (const Error&) {
-      throw Declined{};
-    }
+    Experts found = validated(args);
+    found.up.output.gate = gate, found.up.output.limits = limits_of(gate);
+    return found;
   }
 
   bool have_kernels_ranks_and_dtype() const {

@@ -1,6 +1,4 @@
 // The private ops that launch an element-wise kernel. Each declines if that is not loaded, or is refused.
-#include <torch/csrc/stable/ops.h>
-
 #include "gate_ops.h"
 
 #include "casts.h"
@@ -62,7 +60,7 @@ std::vector<Tensor> cast(std::vector<Tensor> sources, bool to_bfloat16) try {
 }  // namespace
 
 bool gate_backward(Tensor gate, Tensor value, Tensor dy, OptionalTensor d_gate, OptionalTensor d_value,
-                   OptionalTensor y, OptionalTensor db, OptionalTensor dc, int64_t gate_index) {
+                   OptionalTensor y, OptionalTensor db, OptionalTensor dc, int64_t gate_index) try {
   const Branch gates = branch_of(gate, gate);
   const int64_t m = gate.size(0), n = gate.size(1);
   const auto sums = [&](const OptionalTensor& bias) -> void* {
@@ -86,10 +84,12 @@ bool gate_backward(Tensor gate, Tensor value, Tensor dy, OptionalTensor d_gate, 
   const DeviceGuard guard(gate.get_device_index());
   OptionalTensor workspace;
   if (const int64_t bytes = workspace_bytes(pass); bytes > 0) {
-    workspace = torch::stable::new_empty(gate, {bytes}, ScalarType::Byte);
+    workspace = new_matrix(gate, 1, bytes, bytes, aoti_torch_dtype_uint8());
     pass.workspace = workspace->data_ptr(), pass.workspace_bytes = bytes;
   }
   return try_launch("gate_backward", pass, gate.get_device_index());
+} catch (const Declined&) {
+  return false;
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(cutlass_glu, library) {

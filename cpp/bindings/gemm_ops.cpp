@@ -4,112 +4,11 @@
 #include <string>
 #include <tuple>
 
+#include "dense_tensors.h"
 #include "multiplier.h"
-#include "validate.h"
-#include "weights.h"
 
 namespace cutlass_glu::detail {
 namespace {
-
-// Python offers float32 only where torch allows TF32.
-std::optional<DataType> gemm_dtype(const Tensor& x) {
-  return x.is_cuda() && x.scalar_type() == ScalarType::Float ? DataType::kTFloat32 : kernel_dtype(x);
-}
-
-bool take_weight(Weight weight, const Tensor& x, int64_t rows, int64_t columns, const void*& data,
-                 int64_t& stride) {
-  const Tensor& matrix = weight.data;
-  if (!weight.suits(x) || matrix.dim() != 2 || matrix.size(0) != rows || matrix.size(1) != columns)
-    return false;
-  const auto found =
-      loadable_rows(data = matrix.data_ptr(), matrix.sizes(), matrix.strides(), weight.element_bytes());
-  if (found) stride = found->stride;
-  return found.has_value();
-}
-
-bool take_bias(const OptionalTensor& bias, const Tensor& x, int64_t length, const void*& data) {
-  if (!bias) return true;
-  data = bias->data_ptr();
-  return is_like(*bias, x) && bias->dim() == 1 && bias->size(0) == length && bias->is_contiguous();
-}
-
-// The call as ForwardArgs without y; nothing unless the kernels can read every tensor as it is.
-std::optional<ForwardArgs> describe(const Tensor& x, const Tensor& w, const OptionalTensor& v,
-                                    const OptionalTensor& b, const OptionalTensor& c, Layout layout,
-                                    const OptionalTensor& w_scale = {}, const OptionalTensor& v_scale = {}) {
-  const auto dtype = gemm_dtype(x);
-  const bool merged = layout != Layout::kSplit;
-  if (!dtype || x.dim() < 1 || w.dim() != 2 || merged == v.has_value() || (merged && c)) return std::nullopt;
-  const int64_t weight_rows = w.size(0);
-  if (merged && weight_rows % 2 != 0) return std::nullopt;
-
-  ForwardArgs args;
-  args.dtype = *dtype;
-  args.layout = layout;
-  args.activation = gates().front().spellings[0];  // Any that the build has. Callers then set an index.
-  args.n = merged ? weight_rows / 2 : weight_rows;
-  args.k = x.size(x.dim() - 1);
-
-  const auto tokens =
-      loadable_rows(args.x = x.data_ptr(), x.sizes(), x.strides(), bytes_of(scalar_of(*dtype)));
-  if (!tokens || !take_weight({w, w_scale}, x, weight_rows, args.k, args.w, args.w_stride) ||
-      (v && !take_weight({*v, v_scale}, x, weight_rows, args.k, args.v, args.v_stride)) ||
-      !take_bias(b, x, weight_rows, args.b) || !take_bias(c, x, weight_rows, args.c)) {
-    return std::nullopt;
-  }
-  args.m = tokens->count, args.x_stride = tokens->stride;
-  args.w_scales = Weight{w, w_scale}.scales(layout);
-  if (v) args.v_scales = Weight{*v, v_scale}.scales(layout);
-  if (args.m > kMaxExtent || args.n > kMaxExtent || args.k > kMaxExtent) return std::nullopt;
-  return args;
-}
-
-// Adds the low-rank term, if there is one. False if the kernels cannot read it as it is.
-bool add_low_rank(Problem& problem, const Tensor& x, const OptionalTensor& low_x, const OptionalTensor& low_w,
-                  const OptionalTensor& low_v, Layout layout) {
-  if (!low_x) return true;
-  if (!low_w || !is_like(*low_x, x) || low_x->dim() < 1) return false;
-  const int64_t m = problem.extents.m, n = problem.extents.n, rank = low_x->size(low_x->dim() - 1);
-  LowRank& term = problem.low_rank;
-  if (layout != Layout::kSplit) {
-    const auto args = describe(*low_x, *low_w, low_v, std::nullopt, std::nullopt, layout);
-    if (!args || args->m != m || args->n != n) return false;
-    term = {validate_inputs(*args).operands, int(rank), int(rank)};
-  } else {
-    if (!low_v || low_w->dim() != 2 || low_v->dim() != 2) return false;
-    const int64_t of_w = low_w->size(1), of_v = low_v->size(1);
-    const auto rows = operand_of(as_rows(*low_x), x, m, rank);
-    const auto w = operand_of(low_w, x, n, of_w), v = operand_of(low_v, x, n, of_v);
-    const bool are_apart = of_w > 0 && of_v > 0 && of_w + of_v == rank && of_w % kRowAlignment == 0;
-    if (!rows || !w || !v || !(are_apart || (of_w == rank && of_v == rank))) return false;
-    term = {{*rows, *w, *v}, int(of_w), int(of_v)};
-  }
-  problem.extents.rank = rank;
-  return true;
-}
-
-bool suits_down(const Tensor& x, const Extents& extents, const Tensor& down, const OptionalTensor& bias) {
-  if (down.dim() != 2 || !is_matrix_like(down, x, down.size(0), extents.n)) return false;
-  return !bias || (is_like(*bias, x) && bias->dim() == 1 && bias->size(0) == down.size(0));
-}
-
-// Python names the cause of any error.
-Problem problem_of(const ForwardArgs& args) try { return validate_inputs(args); } catch (const Error&) {
-  throw Declined{};
-}
-
-// The product of y with a float8 `down`. It has yet to be given y and its output.
-Problem float8_projection(ForwardArgs args, const Tensor& x, Weight down, const OptionalTensor& bias) {
-  decline_if(down.data.dim() != 2);
-  args.layout = Layout::kSplit, args.k = args.n, args.n = down.data.size(0), args.b = args.c = nullptr;
-  decline_if(!take_weight(down, x, args.n, args.k, args.w, args.w_stride) ||
-             !take_bias(bias, x, args.n, args.b));
-  args.v = args.w, args.v_stride = args.w_stride, args.x_stride = round_up<int64_t>(args.k, kRowAlignment);
-  args.v_scales = args.w_scales = down.scales(Layout::kSplit);
-  Problem problem = problem_of(args);
-  problem.pass = Pass::kLinear, problem.operands.x = {};
-  return problem;
-}
 
 // The memory must outlast the problem's launch.
 OptionalTensor add_workspace(Problem& problem, const Tensor& x) {
@@ -139,6 +38,22 @@ Tensor run_with_float8_down(Problem up, Problem down, const Plan& plan, const Ge
   return out;
 }
 
+// Right after the dual GEMM that writes y. False unless a kernel of ours is expected to beat cuBLAS, as it
+// does for few tokens by loading `down` while that GEMM ends.
+bool try_down_kernel(const ForwardArgs& args, const Tensor& y, const Tensor& down, const OptionalTensor& bias,
+                     const Tensor& out, int64_t kernel) {
+  const bool is_forced = forced_kernel(kernel, Pass::kLinear, Format::kHalf);
+  if (!kernel_dtype(y) || y.numel() == 0 || args.n % kRowAlignment != 0) return false;
+  if (!is_forced && Multiplier(y).is_small(args.m, down.size(0), args.n, 0)) return false;
+  auto problem = projection_of(args, y, {down, std::nullopt}, bias);
+  if (!problem) return false;
+  problem->operands.x = {y.data_ptr(), args.n};
+  problem->output.y = out.data_ptr(), problem->output.stride = problem->extents.n;
+  const GemmLauncher launcher(y.get_device_index(), kernel, !is_forced);
+  const auto plan = launcher.choose(*problem);
+  return plan && launcher.run(*problem, *plan);
+}
+
 // The output, and with kPass == kSave the gate and the value; or nothing.
 template <Pass kPass>
 std::array<OptionalTensor, 3> run_layer(const Tensor& x, const Tensor& w, const OptionalTensor& v,
@@ -150,7 +65,7 @@ std::array<OptionalTensor, 3> run_layer(const Tensor& x, const Tensor& w, const 
                                         const OptionalTensor& v_scale, const OptionalTensor& down_scale) try {
   const auto args = describe(x, w, v, b, c, layout, w_scale, v_scale);
   if (!args || (down_scale && (!down || kPass == Pass::kSave))) return {};
-  Problem problem = problem_of(*args);
+  Problem problem = validated(*args);
   if (!add_low_rank(problem, x, low_x, low_w, low_v, layout)) return {};
   if (down && !down_scale && !suits_down(x, problem.extents, *down, down_bias)) return {};
   const int index = x.get_device_index();
@@ -161,8 +76,9 @@ std::array<OptionalTensor, 3> run_layer(const Tensor& x, const Tensor& w, const 
   const auto plan = launcher.choose(problem);
   if (!plan) return {};
   if (down_scale) {
-    const Problem projection = float8_projection(*args, x, {*down, down_scale}, down_bias);
-    return {run_with_float8_down(problem, projection, *plan, launcher, x)};
+    const auto projection = projection_of(*args, x, {*down, down_scale}, down_bias);
+    if (!projection) return {};
+    return {run_with_float8_down(problem, *projection, *plan, launcher, x)};
   }
   const auto rounded_x = add_workspace(problem, x);
 
@@ -179,11 +95,13 @@ std::array<OptionalTensor, 3> run_layer(const Tensor& x, const Tensor& w, const 
   if (!launcher.run(problem, *plan)) return {};
   if (down) {
     const Tensor out = new_like_rows(x, down->size(0));
-    const Tensor weight = width == n ? *down : copy_with_pitch(*down, width);
-    if (width != n) zero_padding(weight, n), zero_padding(*results[0], n);
-    Multiplier multiplier(x);
-    multiplier.into(out, {*results[0], Matrix(weight).transposed()}, {}, down_bias);
-    multiplier.finish();
+    if (!try_down_kernel(*args, *results[0], *down, down_bias, out, kernel)) {
+      const Tensor weight = width == n ? *down : copy_with_pitch(*down, width);
+      if (width != n) zero_padding(weight, n), zero_padding(*results[0], n);
+      Multiplier multiplier(x);
+      multiplier.into(out, {*results[0], Matrix(weight).transposed()}, {}, down_bias);
+      multiplier.finish();
+    }
     results[0] = out;
   }
   return results;

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "rows.h"
@@ -16,6 +17,14 @@ struct Declined {};
 
 inline void decline_if(bool condition) {
   if (condition) throw Declined{};
+}
+
+// For the stable ABI's own ops, which throw one kind of error whatever the cause.
+template <class Op>
+auto run_or_decline(Op op) try {
+  return op();
+} catch (const std::runtime_error&) {
+  throw Declined{};
 }
 
 // These two are as in _engine/padding.py.
@@ -55,8 +64,10 @@ struct Matrix {
     if (tensor.dim() == 2) {
       m = tensor.size(0), row_stride = tensor.stride(0), column_stride = tensor.stride(1);
     } else {
-      decline_if(!tensor.is_contiguous() || n == 0);
-      m = tensor.numel() / n, row_stride = n;
+      decline_if(!tensor.is_contiguous());
+      const auto sizes = tensor.sizes();
+      m = std::accumulate(sizes.begin(), sizes.end() - 1, int64_t{1}, std::multiplies());
+      row_stride = std::max<int64_t>(n, 1);
     }
   }
 
@@ -96,13 +107,13 @@ inline Tensor without_padding(const Tensor& matrix, int64_t n) {
 // For a GEMM that sums over the padding.
 inline void zero_padding(const Tensor& matrix, int64_t n) {
   Tensor padding = Matrix(matrix).columns(n, matrix.size(1) - n).tensor();
-  torch::stable::zero_(padding);
+  run_or_decline([&] { return torch::stable::zero_(padding); });
 }
 
 inline Tensor copy_with_pitch(const Tensor& matrix, int64_t pitch) {
   const Tensor copy = new_matrix(matrix, matrix.size(0), pitch, pitch);
   Tensor target = without_padding(copy, matrix.size(1));
-  torch::stable::copy_(target, matrix);
+  run_or_decline([&] { return torch::stable::copy_(target, matrix); });
   return copy;
 }
 

@@ -7,9 +7,11 @@
 #include "context.h"
 #include "decision.h"
 #include "loaded_kernels.h"
+#include "matrices.h"
 #include "plan_cache.h"
 #include "rows.h"
 #include "tensors.h"
+#include "validate.h"
 
 namespace cutlass_glu::detail {
 
@@ -30,6 +32,16 @@ inline const Device* try_describe(int index) {
 inline bool has_kernels(int index) {
   const Device* device = try_describe(index);
   return device && device->capability >= min_capability();
+}
+
+// It declines on any error, whose cause Python then names.
+template <class Args>
+auto validated(const Args& args) {
+  try {
+    return validate_inputs(args);
+  } catch (const Error&) {
+    throw Declined{};
+  }
 }
 
 // Chooses and launches a GEMM on torch's current stream of a device.

@@ -1,5 +1,4 @@
-// Times are in microseconds. The constants were fitted to an H200, over 400 random shapes on every
-// kernel, with near-ties settled by longer runs; `cutlass-glu bench --planner` shows how well they choose.
+// Times are in microseconds. scripts/fit_planner.py fits the constants.
 #include "cost_model.h"
 
 #include <algorithm>
@@ -53,8 +52,14 @@ double wgmma_delay(const Kernel& kernel, const Device& device) {
   return kPerProduct * dual_outputs(kernel) * (1 / wgmma_rate(device) - 1);
 }
 
-double elements_moved(const Kernel& kernel) {
-  return kernel.tile_m * kernel.tile_n * matrices_moved(kernel.pass) * output_size(kernel.format);
+// What an epilogue takes, as so many elements of a y with aligned rows.
+double epilogue_size(const Kernel& kernel, const Extents& extents) {
+  constexpr double kTrainingElement = 1.0, kUnalignedRows = 0.3, kUnalignedSave = 2;
+  const int matrices = matrices_moved(kernel.pass);
+  const double cost =
+      (matrices > 1 ? kTrainingElement * matrices : 1) +
+      (extents.n % kRowAlignment != 0) * (kernel.pass == Pass::kSave ? kUnalignedSave : kUnalignedRows);
+  return kernel.tile_m * kernel.tile_n * cost * output_size(kernel.format);
 }
 
 // A plan in the units that cost time. A step is one K tile of one block's tile.
@@ -64,7 +69,9 @@ struct Work {
   double rounds;      // Tiles on the busiest SM.
   double concurrent;  // How many of those it holds at once.
   double steps;       // In each tile.
+  double outputs;     // That a step's products are for.
   double rows;        // Of K tile, that a step loads.
+  double epilogue;    // See epilogue_size().
   double memory;      // The time to read each input and write each result, once.
   double rounding;    // The time to round x to float8.
 
@@ -79,6 +86,9 @@ struct Work {
     rounds = ceil_div(clusters, across);
     concurrent = std::min<double>(rounds, resident_clusters(kernel, device) / across);
     steps = ceil_div<int64_t>(k, kernel.tile_k * cluster.k);
+    const int width = std::max(plan.tile_m, kNarrowestFlexibleTile);
+    outputs = kernel.schedule == Schedule::kFlexible ? width * kernel.tile_n : dual_outputs(kernel);
+    epilogue = epilogue_size(kernel, extents);
     rows = std::min<int64_t>(m, plan.tile_m) + weight_count(kernel.pass) * plan.tile_n;
 
     // DRAM gives its full rate only to all of the SMs, and blocks that share weights may each fetch them.
@@ -109,8 +119,9 @@ double power_time(const Plan& plan, const Work& work, const Device& device) {
   constexpr double kPerExcessRow = 8.0e-4;
 
   const Kernel& kernel = *plan.kernel;
-  const double outputs = dual_outputs(kernel);
-  const double rows = work.rows - (kernel.cluster.n > 1 ? kMulticastSaving * plan.tile_m : 0);
+  const double outputs = work.outputs;
+  const int shared_rows = kernel.cluster.n > 1 ? plan.tile_m : kernel.cluster.m > 1 ? 2 * plan.tile_n : 0;
+  const double rows = work.rows - kMulticastSaving * shared_rows;
   const double reread = work.rounds > 1 ? std::min(work.tile_rows, 16.0) : 0;
   const double excess =
       std::max(0.0, work.rows - kRowsPerOutput * outputs) * (1 + kExcessPerTileRow * reread);
@@ -121,7 +132,7 @@ double power_time(const Plan& plan, const Work& work, const Device& device) {
                       (is_narrow ? kFloat8Excess : 1) * kPerExcessRow * excess;
   const bool splits_lines = kernel.pass != Pass::kForward && plan.tile_n % 64 != 0;
   const int halvings = splits_lines + (plan.tile_n % 32 != 0) + (plan.tile_n % 16 != 0);
-  const double stores = (kPowerPerOutput + kNarrowStore * halvings) * elements_moved(kernel);
+  const double stores = (kPowerPerOutput + kNarrowStore * halvings) * work.epilogue;
   return work.tiles / device.sm_count * (work.steps * step + stores);
 }
 
@@ -138,17 +149,41 @@ double launch_time(const Plan& plan, const Device& device) {
 }
 
 double pingpong_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kShortestStep = 0.1;
+  constexpr double kShortestStep = 0.1, kPingpongPerRow = 7e-4, kPerRowByK = 1e-3;
+  constexpr double kHiddenPerOutput = 7e-5;
   constexpr double kClusterPerTile = 0.0185;
   constexpr double kPerOutput = 9.43e-5;
 
   const Kernel& kernel = *plan.kernel;
   const double products = kPerProduct * dual_outputs(kernel) + wgmma_delay(kernel, device);
-  const double tile =
-      work.steps * overlapped(products, kShortestStep) + (kernel.cluster.size() > 1 ? kClusterPerTile : 0);
-  const double last_epilogue = kPerOutput * elements_moved(kernel);
+  const double per_row = is_by_k(kernel.pass) ? kPerRowByK : kPingpongPerRow;
+  const double mainloop = work.steps * overlapped(products, kShortestStep, per_row * work.rows);
+  // With a short K, an epilogue outlasts the other consumer's mainloop.
+  const double tile = overlapped(mainloop, kHiddenPerOutput * work.epilogue) +
+                      (kernel.cluster.size() > 1 ? kClusterPerTile : 0);
+  const double last_epilogue = kPerOutput * work.epilogue;
   return launch_time(plan, device) + last_epilogue +
          overlapped(work.rounds * tile, power_time(plan, work, device), work.memory);
+}
+
+double flexible_time(const Plan& plan, const Work& work, const Extents& extents, const Device& device) {
+  constexpr double kFlexiblePerProduct = 3.48e-5, kFlexibleLatency = 0.8, kFlexiblePerRow = 1.0e-3;
+  constexpr double kFlexiblePerOutput = 1.0e-4, kFlexiblePower = 1.0, kFlexibleCluster = 0.05;
+
+  const Kernel& kernel = *plan.kernel;
+  const auto busy_time = [&](const Work& part) {
+    const double products = kFlexiblePerProduct * part.outputs / wgmma_rate(device);
+    const double step =
+        overlapped(products, kFlexibleLatency / (kernel.stages - 1), kFlexiblePerRow * part.rows);
+    return part.rounds * (part.steps * step + (kernel.cluster.size() > 1 ? kFlexibleCluster : 0));
+  };
+  double busy = busy_time(work), power = power_time(plan, work, device);
+  if (plan.tail.tiles() > 0) {
+    const Work tail(tail_of(plan), extents, device);
+    busy += busy_time(tail), power += power_time(tail_of(plan), tail, device);
+  }
+  const double last_epilogue = kFlexiblePerOutput * work.epilogue;
+  return launch_time(plan, device) + last_epilogue + overlapped(busy, kFlexiblePower * power, work.memory);
 }
 
 // Scaling a step's parts, and waiting for them, keeps the tensor cores a little idle.
@@ -172,7 +207,7 @@ double cooperative_time(const Plan& plan, const Work& work, const Device& device
 }
 
 double decode_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kDecodeLatency = 1.01;
+  constexpr double kDecodeLatency = 1.01, kDecodeMemory = 1;
   constexpr double kDecodePerToken = 2.01e-3;
   constexpr double kRestart = 2.0;  // A new block starts with an empty pipeline.
   constexpr double kFinishPerToken = 7.2e-3;
@@ -186,13 +221,19 @@ double decode_time(const Plan& plan, const Work& work, const Device& device) {
   const bool is_scaled = is_float8(kernel.format);
   const double products = is_scaled * (kScaledDecodeStep + kScaledPerToken * kernel.tile_m) +
                           kDecodePerToken * kernel.tile_m + wgmma_delay(kernel, device);
-  const double step = overlapped(kDecodeLatency / kernel.stages / work.concurrent, products);
+  // Blocks that start beside those that round x take what room there is, so two may share an SM.
+  constexpr double kDecodePerRow = 1.2e-3, kPairing = 1.4;
+  const bool has_room = resident_clusters(kernel, device) > clusters_across(kernel, device);
+  const double pairing = is_scaled && has_room && work.rounds == 1 ? kPairing : 1;
+  const double step = overlapped(kDecodeLatency / kernel.stages / work.concurrent, pairing * products,
+                                 pairing * kDecodePerRow * work.rows);
   const double exchange =
       split > 1 ? is_scaled * kScaledExchange + kSplitCost + kSplitPerToken * plan.tile_m : 0;
   const double finish = kStagePerToken * kernel.tile_m + kFinishPerToken * plan.tile_m / split + exchange;
   const double waves = std::ceil(work.rounds / work.concurrent);
   return launch_time(plan, device) + waves * finish + (waves - 1) * kRestart +
-         overlapped(work.rounds * work.steps * step, power_time(plan, work, device), work.memory);
+         overlapped(work.rounds * work.steps * step, power_time(plan, work, device),
+                    kDecodeMemory * work.memory);
 }
 
 double multistage_time(const Plan& plan, const Work& work, const Device& device) {
@@ -207,7 +248,7 @@ double multistage_time(const Plan& plan, const Work& work, const Device& device)
                                        kMultistagePerElement * (kernel.tile_m + 2 * kernel.tile_n));
   const double step =
       overlapped(busy / mma_sync_rate(device), kMultistageLatency / (kernel.stages - 1) / work.concurrent);
-  const double tile = work.steps * step + kMultistagePerOutput * elements_moved(kernel);
+  const double tile = work.steps * step + kMultistagePerOutput * work.epilogue;
   return kMultistageLaunch + overlapped(work.rounds * tile, work.memory);
 }
 
@@ -319,6 +360,7 @@ double kernel_microseconds(const Plan& plan, const Extents& extents, const Devic
                     : cooperates(kernel.schedule)          ? cooperative_time
                                                            : multistage_time;
   const Work work(plan, extents, device);
+  if (kernel.schedule == Schedule::kFlexible) return flexible_time(plan, work, extents, device);
   return work.rounding + time(plan, work, device) + rounding;
 }
 
@@ -343,6 +385,10 @@ double fallback_microseconds(Pass pass, const Extents& extents, const Device& de
   const double size = input_size(extents.format);
   const double products = size * per_product / speedup * gemm_count / 2 * m * n * k / device.sm_count;
   const double reads = memory_time(size * gemm_count * (m + n) * k, device);
+  if (pass == Pass::kLinear) {
+    constexpr double kLinearLaunch = 3, kLinearPerK = 1e-4, kLinearReads = 1;
+    return kLinearLaunch + kLinearPerK * k + overlapped(products, kLinearReads * reads);
+  }
   // With unaligned rows cuBLAS falls back to older kernels that load 2 to 8 bytes at a time.
   const bool is_slow = !aligned || (pass != Pass::kDown && extents.n % kRowAlignment != 0 && extents.m > 1);
   const double gemms = is_slow ? 1.5 * overlapped(3 * products, reads) : overlapped(products, reads);
@@ -351,7 +397,7 @@ double fallback_microseconds(Pass pass, const Extents& extents, const Device& de
       (read_count(pass) > 0 ? kBackwardGatePasses : kGatePasses) + (extents.rank > 0 ? 4 : 0);
   const double time = kFallbackLaunches * (extents.rank > 0 ? 2 : 1) + kFallbackPerK * gemm_count / 2 * k +
                       gemms + passes * memory_time(size * m * n, device);
-  // Beside the training kernels' estimates, this one was measured to fall short on an H200's SMs.
+  // Beside the training kernels' estimates, this one is too low on an H200's SMs.
   constexpr double kTrainingShortfall = 1.14;
   return pass != Pass::kForward && wgmma_rate(device) == 1 ? kTrainingShortfall * time : time;
 }

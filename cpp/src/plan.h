@@ -10,6 +10,7 @@ struct Plan;
 enum class Schedule {
   kPingpong,    // Hopper: two consumer warpgroups take alternate tiles.
   kDecode,      // Hopper: few tokens, with K split across a cluster.
+  kFlexible,    // Hopper: batches that lie between multiples of 128 tokens.
   kMultistage,  // Ampere and later.
   kGrouped,     // Hopper: experts. The device lays out the tiles, since only it knows the routing.
   kRagged,      // Hopper: the gradients of experts' weights, where each expert has its own length of K.
@@ -51,6 +52,15 @@ constexpr bool is_persistent(Schedule schedule) {
   return schedule != Schedule::kDecode && schedule != Schedule::kMultistage;
 }
 
+// The columns of y that a flexible kernel's whole waves leave over. They are cut into tiles of fewer tokens,
+// at most one for each cluster, so that the last wave is short and still has work for most SMs.
+struct Tail {
+  int tile_m = 0, tile_rows = 0, tile_columns = 0;
+  constexpr int tiles() const { return tile_rows * tile_columns; }
+};
+
+constexpr int kNarrowestFlexibleTile = 48;  // As in _codegen/tiles.py.
+
 struct Plan {
   const Kernel* kernel;
   // How much of the kernel's tile is used. Less than all of it spreads the loads evenly over the SMs.
@@ -59,7 +69,15 @@ struct Plan {
   int blocks = 0;                       // Thread blocks to launch.
   int group_m = 1;  // Rows of clusters that sweep the weights together, while their part of x stays in L2.
   bool streams_weights = false;  // Whether a weight, once read, is not needed again.
+  Tail tail = {};                // tile_columns leaves it out.
   double microseconds = 0;
 };
+
+// The tail's tiles as those of a plan.
+inline Plan tail_of(Plan plan) {
+  plan.tile_m = plan.tail.tile_m, plan.tile_rows = plan.tail.tile_rows,
+  plan.tile_columns = plan.tail.tile_columns;
+  return plan;
+}
 
 }  // namespace cutlass_glu::detail

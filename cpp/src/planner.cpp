@@ -20,14 +20,16 @@ bool can_run(const Kernel& kernel, const Extents& extents, const Device& device)
   if (!takes_format(kernel, extents)) return false;
   if (device.capability < kernel.min_capability || device.capability > kernel.max_capability) return false;
   if (device.refuses(kernel.name) || resident_clusters(kernel, device) == 0) return false;
-  if (extents.rank > 0 && (kernel.schedule != Schedule::kPingpong || kernel.format != Format::kHalf))
-    return false;
+  const bool takes_low_rank =
+      kernel.schedule == Schedule::kPingpong || kernel.schedule == Schedule::kFlexible;
+  if (extents.rank > 0 && (!takes_low_rank || kernel.format != Format::kHalf)) return false;
   if (is_grouped(kernel.pass)) {
     return extents.experts > 0 && extents.experts <= kMaxExperts && extents.m <= kMaxBoxedExtent &&
            extents.k > 0 && std::max(extents.n, extents.k) <= kMaxExpertExtent;
   }
   const bool uses_tma = kernel.schedule != Schedule::kMultistage;
-  const bool is_plain = kernel.pass == Pass::kForward && kernel.format == Format::kHalf;
+  const bool is_plain = kernel.pass == Pass::kForward && kernel.format == Format::kHalf &&
+                        kernel.schedule != Schedule::kFlexible;
   if (uses_tma && !is_plain && std::max(extents.m, extents.n) > kMaxBoxedExtent) return false;
   // A tensor map cannot be empty, and each block of a split needs a part of K.
   return !uses_tma || extents.m == 0 || extents.n == 0 ||
@@ -37,8 +39,8 @@ bool can_run(const Kernel& kernel, const Extents& extents, const Device& device)
 // Equal shares of M, in whole blocks of 16 rows where warps store them so.
 int used_rows(const Kernel& kernel, int64_t m, int64_t tile_rows) {
   if (kernel.schedule == Schedule::kMultistage) return kernel.tile_m;
-  return round_up<int64_t>(ceil_div(m, tile_rows * kernel.cluster.m),
-                           kernel.schedule == Schedule::kDecode ? 1 : 16);
+  const int step = kernel.schedule == Schedule::kDecode ? 1 : kernel.schedule == Schedule::kFlexible ? 8 : 16;
+  return round_up<int64_t>(ceil_div(m, tile_rows * kernel.cluster.m), step);
 }
 
 // Where the job is to stream the weights, every SM should get an equal share of them.
@@ -103,6 +105,27 @@ std::optional<Plan> ragged_plan(const Kernel& kernel, const Extents& extents, co
   return plan;
 }
 
+// The same plan in whole tiles and with a tail, if its last wave is small enough to be cut up.
+std::optional<Plan> with_tail(Plan plan, const Extents& extents, const Device& device) {
+  const Kernel& kernel = *plan.kernel;
+  plan.tile_n = kernel.tile_n;
+  const int64_t columns = ceil_div<int64_t>(extents.n, plan.tile_n),
+                resident = resident_clusters(kernel, device);
+  plan.tile_columns = columns * plan.tile_rows / resident * resident / plan.tile_rows;
+  if (extents.rank > 0 || plan.tile_columns == 0 || plan.tile_columns == columns) return std::nullopt;
+
+  const int64_t clusters = std::min(int64_t{plan.tile_rows} * plan.tile_columns, resident);
+  plan.blocks = clusters * kernel.cluster.size();
+  Tail& tail = plan.tail;
+  tail.tile_columns = columns - plan.tile_columns;
+  const int64_t most_rows = clusters / tail.tile_columns;
+  if (most_rows <= plan.tile_rows) return std::nullopt;
+  tail.tile_m = std::max(used_rows(kernel, extents.m, most_rows), kNarrowestFlexibleTile);
+  tail.tile_rows = ceil_div<int64_t>(extents.m, tail.tile_m * kernel.cluster.m);
+  if (tail.tile_m >= plan.tile_m) return std::nullopt;
+  return plan;
+}
+
 }  // namespace
 
 std::optional<Plan> plan_with(const Kernel& kernel, const Extents& extents, const Device& device) {
@@ -129,6 +152,7 @@ std::optional<Plan> plan_with(const Kernel& kernel, const Extents& extents, cons
   // A few blocks that share weights read them together at first, and drift apart in later waves.
   const bool in_step = persistent && tile_rows <= 4 && tiles <= 2 * clusters_across(kernel, device);
   plan.streams_weights = tile_rows == 1 || in_step;
+  if (kernel.schedule == Schedule::kFlexible) plan = with_tail(plan, extents, device).value_or(plan);
   plan.microseconds = kernel_microseconds(plan, extents, device);
   return plan;
 }

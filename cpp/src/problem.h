@@ -68,7 +68,7 @@ enum class Pass {
   kSave,       // y, and the two branches that the backward needs.
   kRecompute,  // The branches again, and from them and dy, their gradients and y.
   kDown,       // dy = x w, for a w of [k, n] and no v, and from it and the saved branches, the same three.
-  kLinear,     // x w^T + b, for a float8 down projection.
+  kLinear,     // x w^T + b, for a down projection. It always follows a dual GEMM of ours.
   // In the grouped passes each expert has its own weights, and its own run of rows.
   kExpertUp,  // y, or the two branches, or all three.
   kExpertUpByK,

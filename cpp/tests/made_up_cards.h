@@ -8,6 +8,7 @@ namespace cutlass_glu::detail {
 constexpr int kKb = 1024, kMb = 1024 * 1024;
 
 inline const Device kH200 = identify({"NVIDIA H200", 90, 132, 228 * kKb, 60 * kMb, 4.8e6, 1.98});
+inline const Device kH100 = identify({"NVIDIA H100 80GB HBM3", 90, 132, 228 * kKb, 50 * kMb, 3.35e6, 1.98});
 inline const Device kH100Pcie = identify({"NVIDIA H100 PCIe", 90, 114, 228 * kKb, 50 * kMb, 2.0e6, 1.755});
 inline const Device kH100Slice =
     identify({"NVIDIA H100 MIG 1g.10gb", 90, 16, 228 * kKb, 5 * kMb, 0.25e6, 1.98});

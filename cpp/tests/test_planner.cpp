@@ -30,8 +30,15 @@ bool is_near(double found, double wanted) { return std::abs(found / wanted - 1) 
 void expect_sound(const Plan& plan, const Extents& extents, const Device& device) {
   const Kernel& kernel = *plan.kernel;
   const Cluster cluster = kernel.cluster;
+  const Tail tail = plan.tail;
   const int64_t tiles = ceil_div<int64_t>(extents.m, plan.tile_m * cluster.m) *
-                        ceil_div<int64_t>(extents.n, plan.tile_n * cluster.n) * cluster.size();
+                        (ceil_div<int64_t>(extents.n, plan.tile_n * cluster.n) - tail.tile_columns) *
+                        cluster.size();
+  if (tail.tile_columns > 0) {
+    EXPECT(kernel.schedule == Schedule::kFlexible && tail.tiles() * cluster.size() <= plan.blocks);
+    EXPECT(tail.tile_m < plan.tile_m &&
+           tail.tile_rows == ceil_div<int64_t>(extents.m, tail.tile_m * cluster.m));
+  }
   EXPECT(plan.tile_m > 0 && plan.tile_m <= kernel.tile_m && plan.tile_n > 0 && plan.tile_n <= kernel.tile_n);
   EXPECT(plan.group_m > 0 && plan.blocks > 0 && plan.blocks % cluster.size() == 0 && tiles < INT32_MAX);
   EXPECT(int64_t{plan.tile_rows} * plan.tile_columns * cluster.size() == tiles);
@@ -44,6 +51,11 @@ void expect_sound(const Plan& plan, const Extents& extents, const Device& device
     case Schedule::kCooperative:
       EXPECT(device.capability == 90 && plan.tile_m % 16 == 0 && plan.tile_n % 8 == 0);
       EXPECT(plan.blocks == std::min<int64_t>(tiles, device.sm_count));
+      break;
+    case Schedule::kFlexible:
+      EXPECT(device.capability == 90 && plan.tile_m % 8 == 0 && cluster.n == 1 && plan.tile_n % 8 == 0);
+      EXPECT(plan.blocks == std::min<int64_t>(tiles, device.sm_count));
+      EXPECT(std::max(extents.m, extents.n) <= kMaxBoxedExtent);
       break;
     case Schedule::kDecode:
       EXPECT(device.capability == 90 && plan.tile_n * weight_count(kernel.pass) % 8 == 0 &&

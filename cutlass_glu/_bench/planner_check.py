@@ -9,10 +9,10 @@ from functools import partial
 import torch
 
 from .. import backend
-from .._codegen.tiles import Format, Pass
 from .._engine.backend import PLANNER_CHOICE, forced_kernel
 from .._engine.library import describe_gpu, native
-from .measure import Trial, allowing_tf32, trial_of
+from .measure import allowing_tf32
+from .planner_gemms import Gemm, Problem, gemms_of
 from .report import markdown
 from .suites import Case
 from .timing import Contender, race, waiting_for_gpu
@@ -26,73 +26,61 @@ class Verdict:
     case: Case
     chosen: str
     best: str
-    # With experts these are times of the whole layer, in which one GEMM's kernel is varied.
     over_best: float  # The time of the planner's choice over that of the fastest kernel.
     over_fallback: float  # The time of `auto` over that of the fallback.
     microseconds: dict[str, float]  # Each kernel that was timed, and the fallback.
     estimates: dict[str, float]
-    problem: tuple[int, ...]  # M, N, K, E, the format, and whether y is rounded. For scripts/fit_planner.py.
+    problem: Problem
 
 
-def _problem(case: Case, purpose: Pass) -> tuple[int, ...]:
-    n, k = (case.k, case.n) if purpose == Pass.EXPERT_DOWN else (case.n, case.k)
-    form = (
-        Format[f"FLOAT8_{case.float8.upper()}"] if case.float8 else Format.TF32 if case.tf32 else Format.HALF
-    )
-    return case.rows(), n, k, case.experts, int(form), bool(case.float8) and purpose == Pass.EXPERT_UP
-
-
-def _plans(case: Case, purpose: Pass) -> tuple[str, dict[str, float]]:
-    """The planner's choice, and its estimate for each kernel."""
+def _decide(problem: Problem, kernel: int) -> "native.Decision":
     device = describe_gpu(torch.cuda.current_device())
     if isinstance(device, str):
         raise RuntimeError(device)
-    m, n, k, experts, form, feeds = _problem(case, purpose)
-    indices = [index for index, its_pass in enumerate(native.KERNEL_PASSES) if its_pass == purpose]
-    choice, *plans = (
-        native.decide(
-            purpose, (m, n, k, 0), device, index, experts=experts, format=form, feeds_float8=bool(feeds)
-        ).plan
-        for index in (PLANNER_CHOICE, *indices)
+    m, n, k, experts, form, feeds_float8, purpose = problem
+    return native.decide(
+        purpose, (m, n, k, 0), device, kernel, True, experts=experts, format=form, feeds_float8=feeds_float8
     )
-    if choice is None:
-        raise RuntimeError("the build has no kernel for this GPU")
-    return choice.kernel, {plan.kernel: plan.microseconds for plan in plans if plan}
 
 
-def _check_pass(case: Case, trial: Trial, purpose: Pass, rounds: int) -> Verdict:
+def _estimates(problem: Problem) -> dict[str, float]:
+    indices = [index for index, purpose in enumerate(native.KERNEL_PASSES) if purpose == problem.purpose]
+    return {plan.kernel: plan.microseconds for index in indices if (plan := _decide(problem, index).plan)}
+
+
+def _check_gemm(case: Case, gemm: Gemm, rounds: int) -> Verdict:
     def under(setting: Callable[[], AbstractContextManager[None]]) -> Contender:
         def run(i: int) -> None:
             with setting():
-                trial.ours(i)
+                gemm.run(i)
 
         return run
 
-    chosen, estimates = _plans(case, purpose)
-    with backend("auto"):
-        automatic = chosen if trial.route().kernel else "fallback"
+    decision, estimates = _decide(gemm.problem, PLANNER_CHOICE), _estimates(gemm.problem)
+    if decision.plan is None:
+        raise RuntimeError("the build has no kernel for this GPU")
+    chosen = decision.plan.kernel
+    automatic = chosen if decision.takes_kernel else "fallback"
     kernels = [name for name, estimate in estimates.items() if estimate <= _HOPELESS * estimates[chosen]]
     contenders = {"fallback": under(partial(backend, "fallback"))}
     launched = waiting_for_gpu(contenders, "cuda") if case.experts else []
     contenders |= {name: under(partial(forced_kernel, name)) for name in kernels}
 
-    times = race(contenders, trial.rotation, "cuda", rounds=3, window_ms=1, launched=launched)
+    times = race(contenders, gemm.rotation, "cuda", rounds=3, window_ms=1, launched=launched)
     kernels.sort(key=times.__getitem__)
     if times[chosen] > _SUSPICIOUS * times[kernels[0]] or times[automatic] > times["fallback"]:
         kernels = [*kernels[:2], chosen]
         finalists = {name: contenders[name] for name in (*kernels, "fallback")}
-        times |= race(finalists, trial.rotation, "cuda", rounds, launched=launched)
+        times |= race(finalists, gemm.rotation, "cuda", rounds, launched=launched)
     best = min(kernels, key=times.__getitem__)
     over_best, over_fallback = times[chosen] / times[best], times[automatic] / times["fallback"]
-    return Verdict(case, chosen, best, over_best, over_fallback, times, estimates, _problem(case, purpose))
+    return Verdict(case, chosen, best, over_best, over_fallback, times, estimates, gemm.problem)
 
 
 def check_planner(case: Case, dtype: torch.dtype, rounds: int) -> list[Verdict]:
     """One for each of the layer's GEMMs."""
-    trial = trial_of(case, dtype, "cuda")
-    passes = (Pass.EXPERT_UP, Pass.EXPERT_DOWN) if case.experts else (Pass.FORWARD,)
     with allowing_tf32() if case.tf32 else nullcontext():
-        return [_check_pass(case, trial, purpose, rounds) for purpose in passes]
+        return [_check_gemm(case, gemm, rounds) for gemm in gemms_of(case, dtype)]
 
 
 def summary(verdicts: Sequence[Verdict]) -> str:

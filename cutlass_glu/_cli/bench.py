@@ -212,8 +212,10 @@ def _check_request(arguments: argparse.Namespace, cases: list[Case], device: str
         raise RuntimeError("--planner needs a GPU, a build with kernels and a 16-bit dtype; it draws no plot")
     if arguments.skew is not None and not any(case.experts for case in cases):
         raise ValueError("--skew is for the experts' suites and shapes, and none was asked for")
-    if (arguments.plot or arguments.planner) and all(case.training for case in cases):
-        raise ValueError("--plot and --planner are for the forward, and none of that was asked for")
+    if arguments.plot and all(case.training for case in cases):
+        raise ValueError("--plot is for the forward, and none of that was asked for")
+    if arguments.planner and not cases:
+        raise ValueError("--planner is for shapes and their suites, and none was asked for")
     if arguments.model and not cases and (arguments.training or arguments.activation or arguments.bias):
         raise ValueError("--training, --activation and --bias are for shapes, and change no --model")
     if absent := set(arguments.peers or ()) - set(installed_peers(device)):
@@ -262,7 +264,7 @@ def run(arguments: argparse.Namespace) -> int:
     cases = _cases(arguments, device)
     _check_request(arguments, cases, device)
     own_models = find_models(arguments, dtype, device)
-    forward_cases = [case for case in cases if not case.training]
+    graphed_cases = [case for case in cases if arguments.planner or not case.training]
     training_cases = [case for case in cases if case.training and not arguments.planner]
     peers = installed_peers(device) if arguments.peers is None else arguments.peers
     card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
@@ -272,8 +274,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(title)
 
     results: list[Result] = []
-    peak = peak_bandwidth() if forward_cases and device == "cuda" and not arguments.planner else None
-    for key, kind in _by_kind(forward_cases).items():
+    peak = peak_bandwidth() if graphed_cases and device == "cuda" and not arguments.planner else None
+    for key, kind in _by_kind(graphed_cases).items():
         if arguments.planner:
             verdicts = [
                 v for c in _progress(kind) for v in planner_check.check_planner(c, dtype, arguments.rounds)

@@ -28,6 +28,7 @@ DTYPES = ("f16", "bf16", "f32")  # In the order of cutlass_glu::DataType.
 _KERNEL_SCHEDULES = {
     Schedule.PINGPONG: library.KernelScheduleType.TmaWarpSpecializedPingpong,
     Schedule.DECODE: library.KernelScheduleType.TmaWarpSpecialized,
+    Schedule.FLEXIBLE: library.KernelScheduleType.TmaWarpSpecializedPingpong,
     Schedule.GROUPED: library.KernelScheduleType.TmaWarpSpecializedPingpong,
     Schedule.RAGGED: library.KernelScheduleType.TmaWarpSpecializedPingpong,
     Schedule.COOPERATIVE: library.KernelScheduleType.TmaWarpSpecializedCooperative,
@@ -107,8 +108,14 @@ class _InstanceEmitter(EmitGemmUniversal3xInstance):  # type: ignore[misc]
         super().__init__()
         self.epilogue_functor = _GatesFunctor()
         purpose = "" if tile.schedule is Schedule.RAGGED else f", {enumerator(tile.purpose)}"
-        has_one_type = tile.schedule in (Schedule.GROUPED, Schedule.RAGGED, Schedule.MULTISTAGE)
-        struct = f"${{operation_name}}_{tile.purpose.name.lower()}"
+        has_one_type = tile.schedule in (
+            Schedule.FLEXIBLE,
+            Schedule.GROUPED,
+            Schedule.RAGGED,
+            Schedule.MULTISTAGE,
+        )
+        # CUTLASS's name does not tell our schedules apart, and the linker merges kernels of one name.
+        struct = f"${{operation_name}}_{tile.schedule.label}_{tile.purpose.name.lower()}"
         self.gemm_template = f"""
 struct {struct} : sm{tile.schedule.arch}::{tile.schedule.template}<
     ${{element_a}},{"" if has_one_type else " ${element_c},"}

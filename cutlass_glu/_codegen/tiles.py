@@ -10,6 +10,7 @@ class Schedule(Enum):
 
     PINGPONG = (90, "persistent_gemm", "PersistentGemm", "pingpong")
     DECODE = (90, "decode_gemm", "DecodeGemm", "decode")
+    FLEXIBLE = (90, "flexible_gemm", "FlexibleGemm", "flexible")
     GROUPED = (90, "grouped_gemm", "GroupedGemm", "grouped")
     RAGGED = (90, "ragged_gemm", "RaggedGemm", "ragged")
     COOPERATIVE = (90, "cooperative_gemm", "CooperativeGemm", "cooperative")
@@ -108,8 +109,10 @@ class Tile:
 
     @property
     def widths(self) -> range:
-        """Of every instruction that it uses. A grouped tile picks the narrowest that holds its tokens."""
+        """Of every instruction that it uses. A tile picks the narrowest that holds its tokens."""
         widest = self.instruction[1]
+        if self.schedule is Schedule.FLEXIBLE:
+            return range(48, widest + 1, 8)  # From kNarrowestFlexibleTile in plan.h.
         step = {Schedule.GROUPED: 16, Schedule.RAGGED: 64}.get(self.schedule, widest)
         return range(step, widest + 1, step)
 
@@ -129,13 +132,13 @@ TILES = [
     Tile(Schedule.PINGPONG, 128, 96, 64, 5, ALONE + SHARED_X),
     Tile(Schedule.PINGPONG, 192, 64, 64, 5),
     # Several widths, so that one of them fills the last wave.
+    Tile(Schedule.PINGPONG, 192, 56, 64, 5),
     Tile(Schedule.PINGPONG, 128, 88, 64, 5),
     Tile(Schedule.PINGPONG, 128, 80, 64, 5, ALONE + SHARED_X),
     Tile(Schedule.PINGPONG, 128, 64, 64, 6),
     Tile(Schedule.PINGPONG, 128, 56, 64, 7),
     Tile(Schedule.PINGPONG, 128, 48, 64, 7, ALONE + SHARED_WEIGHTS),
     # Small problems need small tiles to reach every SM.
-    Tile(Schedule.PINGPONG, 64, 96, 64, 6),
     Tile(Schedule.PINGPONG, 64, 64, 64, 8, ALONE + SHARED_WEIGHTS),
     Tile(Schedule.PINGPONG, 64, 32, 64, 12, ALONE + SHARED_WEIGHTS),
     # Stages for two blocks on an SM.
@@ -144,8 +147,12 @@ TILES = [
     Tile(Schedule.DECODE, 32, 64, 64, 5, ALONE + SPLIT_K),
     # With more tokens one deep pipeline beats two shallow ones.
     Tile(Schedule.DECODE, 64, 64, 64, 8, ALONE + SPLIT_K),
-    # For an M that lies just past a multiple of 128, which the tiles above would pad.
-    Tile(Schedule.DECODE, 160, 64, 64, 6, ALONE + SPLIT_K[:1]),
+    # For an M that lies between multiples of 128, which the tiles above would pad.
+    Tile(Schedule.FLEXIBLE, 144, 64, 64, 6, ALONE + SHARED_WEIGHTS),
+    Tile(Schedule.FLEXIBLE, 192, 64, 64, 5, ALONE + SHARED_WEIGHTS),
+    # The down projection, for few tokens. With room for two blocks, some SMs would get two and others none.
+    Tile(Schedule.DECODE, 32, 128, 64, 10, ALONE + SPLIT_K, purpose=Pass.LINEAR),
+    Tile(Schedule.DECODE, 64, 128, 64, 8, ALONE + SPLIT_K, purpose=Pass.LINEAR),
     # All fit the 99 KB of the RTX and L4/L40 cards.
     Tile(Schedule.MULTISTAGE, 128, 128, 32, 4, warps=(2, 4)),
     Tile(Schedule.MULTISTAGE, 128, 64, 32, 3, warps=(2, 2)),
@@ -187,17 +194,15 @@ TILES = [
     _by_rows(Schedule.PINGPONG, 128, 96, 128, 5),
     _by_rows(Schedule.PINGPONG, 128, 64, 128, 6),
     _by_rows(Schedule.PINGPONG, 64, 64, 128, 8),
-    *(
-        _by_blocks(schedule, tokens, columns * scale, 128, stages, clusters, purpose=purpose)
-        for purpose, scale in ((Pass.FORWARD, 1), (Pass.LINEAR, 2))
-        for schedule, tokens, columns, stages, clusters in (
-            (Schedule.COOPERATIVE, 128, 128, 4, ALONE),
-            (Schedule.COOPERATIVE, 128, 64, 6, ALONE),
-            (Schedule.DECODE, 16, 64, 6, ALONE + SPLIT_K),
-            (Schedule.DECODE, 32, 64, 5, ALONE + SPLIT_K),
-            (Schedule.DECODE, 64, 64, 8, ALONE + SPLIT_K),
-        )
-    ),
+    _by_blocks(Schedule.COOPERATIVE, 128, 128, 128, 4),
+    _by_blocks(Schedule.COOPERATIVE, 128, 64, 128, 6),
+    _by_blocks(Schedule.DECODE, 16, 64, 128, 6, ALONE + SPLIT_K),
+    _by_blocks(Schedule.DECODE, 32, 64, 128, 5, ALONE + SPLIT_K),
+    _by_blocks(Schedule.DECODE, 64, 64, 128, 8, ALONE + SPLIT_K),
+    _by_blocks(Schedule.COOPERATIVE, 128, 256, 128, 4, purpose=Pass.LINEAR),
+    _by_blocks(Schedule.COOPERATIVE, 128, 128, 128, 6, purpose=Pass.LINEAR),
+    _by_blocks(Schedule.DECODE, 32, 128, 128, 10, ALONE + SPLIT_K, purpose=Pass.LINEAR),
+    _by_blocks(Schedule.DECODE, 64, 128, 128, 8, ALONE + SPLIT_K, purpose=Pass.LINEAR),
     _by_blocks(Schedule.GROUPED_COOPERATIVE, 128, 128, 128, 4, purpose=Pass.EXPERT_UP),
     _by_blocks(Schedule.GROUPED_COOPERATIVE, 128, 256, 128, 4, purpose=Pass.EXPERT_DOWN),
     _by_blocks(Schedule.GROUPED_COOPERATIVE, 128, 128, 128, 6, purpose=Pass.EXPERT_DOWN),

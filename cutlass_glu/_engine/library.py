@@ -72,7 +72,7 @@ _NAMES = (
 OPS = {} if MISSING else {name: getattr(torch.ops.cutlass_glu, name).default for name in _NAMES.split()}
 _registrations = torch.library.Library("cutlass_glu", "IMPL")
 for _name in OPS:
-    _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")  # That is dealt with further up.
+    _registrations.impl(_name, torch.library.fallthrough_kernel, "Autograd")  # _ops handles autograd.
 
 
 def _new_index(program: Program) -> int:

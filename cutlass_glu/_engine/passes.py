@@ -81,16 +81,9 @@ def run_pass(
         return False
     if _try_gemm(layer, activation, purpose, (dy, None), writes, backend, backend == "auto"):
         return True
-    prepared = routing.prepare(layer, activation, backend, purpose)
-    return _run_prepared(prepared, activation, backend, purpose, writes, dy)
-
-
-def _run_prepared(
-    layer: Any, known: Activation, backend: str, purpose: Pass, writes: Writes, dy: Any
-) -> bool:
-    if layer is None:
+    if (prepared := routing.prepare(layer, activation, backend, purpose)) is None:
         return False
-    has_run = _try_gemm(layer, known, purpose, (_loadable(dy), None), writes, backend, weighs=False)
+    has_run = _try_gemm(prepared, activation, purpose, (_loadable(dy), None), writes, backend, weighs=False)
     if not has_run and backend == "dual_gemm":
         raise routing.refusal(routing.DECLINED)
     return has_run
@@ -141,22 +134,22 @@ def new_branches(layer: Layer) -> tuple[Tensor, Tensor]:
     return padding.new_aligned(layer.x, m, n), padding.new_aligned(layer.x, m, n)
 
 
-def _run_whole(prepared: Layer, activation: Activation, backend: str) -> Any:
-    """The output from one call of the library, or None for the fallback."""
+def _run_prepared(prepared: Layer, activation: Activation, backend: str, saves: bool) -> Any:
+    """As `forward`, or None for the fallback."""
     x, w, v, b, c, down, down_bias, _, layout, _, _, *others = prepared
     options = gate_index(activation), LAYOUT_INDICES[layout], overrides.kernel, False
-    out = launch("_dual_gemm", backend, x, w, v, b, c, *options, down, down_bias, *others)
-    if out is None and backend == "dual_gemm":
-        rows, row_width = x.shape[:-1].numel(), x.shape[-1] + 2 * prepared.n()
-        routing.refuse_declined(x, [prepared.output_shape()], rows, row_width)
-    return out
+    name = "_saving_dual_gemm" if saves else "_dual_gemm"
+    if not _is_declined(found := launch(name, backend, x, w, v, b, c, *options, down, down_bias, *others)):
+        return found
+    if backend == "dual_gemm":
+        held = [prepared.output_shape(), () if down is None else down.shape]
+        routing.refuse_declined(x, held, x.shape[:-1].numel(), x.shape[-1] + 3 * prepared.n())
+    return None
 
 
-def _run_in_steps(
-    layer: Layer, prepared: Layer | None, activation: Activation, backend: str, purpose: Pass
-) -> Any:
-    """For a layer without float8. The fallback gives y unless the layer is `prepared` for the kernel."""
-    saves = purpose is Pass.SAVE
+def _run_fallback(layer: Layer, activation: Activation, backend: str, saves: bool) -> Any:
+    if layer.scales():
+        return formula.run(float8.for_fallback(layer), activation, fused_gate, float8.linear)
     x, down, n, leading = layer.x, layer.down, layer.n(), layer.x.shape[:-1]
     m = math.prod(leading)
     if down is not None and n % ALIGNMENT and m >= MIN_ROWS_TO_PAD:
@@ -167,25 +160,20 @@ def _run_in_steps(
         rows = y if len(leading) == 1 else y.view(m, n)
 
     branches = new_branches(layer) if saves and x.is_cuda else ()  # Elsewhere their strides do not matter.
-    if not _run_prepared(prepared, activation, backend, purpose, (*(branches or (None, None)), rows), None):
-        if branches:
-            fallback.store_branches(layer, *branches)
-        gate, value = branches = branches or formula.branches(layer)
-        apply_gate(activation, gate, value, rows)
+    if branches:
+        fallback.store_branches(layer, *branches)
+    gate, value = branches = branches or formula.branches(layer)
+    apply_gate(activation, gate, value, rows)
     out = y if down is None else Gemms(backend).linear(y, down, layer.down_bias)
     return (out, *branches) if saves else out
 
 
 def _declined_forward(layer: Layer, backend: str, saves: bool) -> Any:
     check(layer)
-    activation, purpose = find_activation(layer.activation), Pass.SAVE if saves else Pass.FORWARD
-    prepared = routing.prepare(layer, activation, backend, purpose)
-    if not layer.scales():
-        return _run_in_steps(layer, prepared, activation, backend, purpose)
-    # In float8 the library owns the rounded x and y, so it runs both GEMMs or neither.
-    if prepared is not None and (out := _run_whole(prepared, activation, backend)) is not None:
-        return out
-    return formula.run(float8.for_fallback(layer), activation, fused_gate, float8.linear)
+    activation = find_activation(layer.activation)
+    prepared = routing.prepare(layer, activation, backend, Pass.SAVE if saves else Pass.FORWARD)
+    found = None if prepared is None else _run_prepared(prepared, activation, backend, saves)
+    return _run_fallback(layer, activation, backend, saves) if found is None else found
 
 
 def forward(arguments: Sequence[Any], backend: str, saves: bool = False) -> Any:

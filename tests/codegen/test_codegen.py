@@ -11,6 +11,7 @@ from support import ACTIVATIONS, KERNELS, needs_library
 pytest.importorskip("cutlass_library", reason="nvidia-cutlass is needed only to build")
 
 from cutlass_glu._codegen.activations import BuiltIn
+from cutlass_glu._codegen.tiles import TILES
 from cutlass_glu._codegen.visitors import emit_visitor
 
 GENERATOR = Path(__file__).parents[2] / "cutlass_glu" / "_codegen"
@@ -39,6 +40,11 @@ def sources(tmp_path_factory):
 def test_the_library_holds_what_the_generator_lists(sources):
     assert set(KERNELS) <= set(re.findall(r'"(sm\d+_\w+)"', sources))
     assert re.findall(r"struct Gate_(\w+)", sources) == ACTIVATIONS
+
+
+def test_no_two_instances_share_a_name(sources):
+    names = re.findall(r"launch_op<(\w+)>", sources)
+    assert len({*names}) == len(names) == sum(len(tile.format.dtypes) for tile in TILES)
 
 
 def test_deleting_a_definition_or_a_row_removes_it(sources, tmp_path):

@@ -1,5 +1,6 @@
 """What `auto` does on other cards, on a part of a card, and at a long K."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import pytest
 import torch
 from support import (
     DENSE_PASSES,
+    EXPERT_GRADIENT_PASSES,
+    EXPERT_PASSES,
     KERNELS,
     assert_accurate,
     assert_gradients_accurate,
@@ -21,9 +24,10 @@ from support import (
 )
 
 from cutlass_glu import explain, glu
-from cutlass_glu._codegen.tiles import Pass
+from cutlass_glu._bench.suites import random_cases, random_expert_cases
+from cutlass_glu._codegen.tiles import Format, Pass
 from cutlass_glu._engine import passes
-from cutlass_glu._engine.backend import forced_kernel
+from cutlass_glu._engine.backend import PLANNER_CHOICE, forced_kernel
 from cutlass_glu._engine.library import describe_gpu, native
 from cutlass_glu._engine.routing import route_on
 from cutlass_glu._spec.layer import Layer
@@ -39,6 +43,29 @@ def route(card, m, k, n, dtype=torch.bfloat16, weighs=True, purpose=Pass.FORWARD
     device = native.Device(*card)
     device.refusals = dict.fromkeys(refused, "the driver is too old")
     return route_on(Layer(*layer(m, k, n, "meta", dtype)), dtype, device, weighs, purpose)
+
+
+def planned_gemms():
+    """Of public models' layers: the pass, M, N and K, and the other arguments of `decide`."""
+    for case, form in itertools.product(random_cases(1500, seed=0), Format):
+        yield from ((purpose, case.m, case.n, case.k, {"format": form}) for purpose in DENSE_PASSES)
+        yield Pass.LINEAR, case.m, case.k, case.n, {"format": form}
+    for case, form in itertools.product(
+        random_expert_cases(300, seed=0), (Format.HALF, Format.FLOAT8_BLOCKS)
+    ):
+        for purpose in EXPERT_PASSES + EXPERT_GRADIENT_PASSES:
+            n, k = (case.k, case.n) if "DOWN" in purpose.name else (case.n, case.k)
+            yield purpose, case.rows(), n, k, {"format": form, "experts": case.experts}
+
+
+def test_every_compiled_instance_is_chosen_for_some_layer():
+    cards, chosen = [native.Device(*card) for card in (H200, RTX_4090)], set()
+    for (purpose, m, n, k, options), card in itertools.product(planned_gemms(), cards):
+        decision = native.decide(purpose, (m, n, k, 0), card, PLANNER_CHOICE, True, **options)
+        chosen |= {decision.plan.kernel} if decision.takes_kernel else set()
+    assert {name.partition("_cluster")[0] for name in chosen} == {
+        name.partition("_cluster")[0] for name in KERNELS
+    }
 
 
 @pytest.fixture

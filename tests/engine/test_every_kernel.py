@@ -33,9 +33,12 @@ from support import (
     assert_rounded_once,
     example_gates,
     kernels_for,
+    mlp,
+    run,
 )
 from tf32_checks import assert_tf32_is_right
 
+from cutlass_glu import glu
 from cutlass_glu._bench.reference import gated
 from cutlass_glu._codegen.tiles import Pass
 from cutlass_glu._engine import passes
@@ -56,9 +59,21 @@ def test_a_gemm(kernel):
             for whole, split in ((32, 16), (24, 8), (200, 136), (131, 8)) if rank else ():
                 assert_pass_is_right(purpose, 200, 584, 264, dtype, rank=whole, split=split)
             assert_pass_is_right(purpose, 65, 517, 97, dtype, offsets=(1, 2, 3))
-        if "pingpong" in kernel:
+        if "pingpong" in kernel or "flexible" in kernel:
             # Three tiles or more for each block, so that both consumers go on to another.
             assert_pass_is_right(purpose, 2900, 72, 3400, torch.bfloat16, bias=False)
+        if "flexible" in kernel:  # With a tail.
+            assert_pass_is_right(purpose, 270, 136, 4500, torch.float16)
+
+
+@pytest.mark.parametrize("kernel", kernels_for(Pass.LINEAR))
+def test_a_down_projection(kernel):
+    require(kernel)
+    for dtype, sizes in zip(HALVES, [(70, 264, 584), (5, 104, 1032)], strict=True):
+        tensors = mlp(*sizes, "cuda", dtype)
+        with forced_kernel(kernel):
+            y, out = glu(*tensors.layer()), run(tensors)
+        assert_rounded_once(out, y.double() @ tensors.down.double().T + tensors.down_bias)
 
 
 def assert_experts_are_right(kernel, dtype, activation="silu"):
@@ -202,6 +217,7 @@ def test_the_elementwise_kernels(dtype):
         "sm90_pingpong_128x80x64_cluster1x2x1",
         "sm90_pingpong_down_64x64x64",
         "sm90_decode_16x64x64_cluster1x1x2",
+        "sm90_flexible_144x64x64_cluster2x1x1",
         "sm80_multistage_128x64x32",
         "elementwise",
     ],

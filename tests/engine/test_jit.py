@@ -83,7 +83,8 @@ def test_a_kill_in_mid_write():
     "name",
     [
         "sm90_pingpong_down_64x64x64",
-        "sm90_decode_160x64x64",
+        "sm90_decode_64x64x64",
+        "sm90_flexible_144x64x64",
         "sm80_multistage_16x32x64",
         "gate",
         "gate_backward",

@@ -8,6 +8,7 @@ from launches import require
 from support import (
     ACTIVATIONS,
     HALVES,
+    KERNELS,
     LAYOUTS,
     assert_accurate,
     assert_rounded_once,
@@ -62,6 +63,27 @@ def test_ragged_edges(kernel):
         exact = eager(converted(tensors, torch.float64), "silu")
         poison_next_output(exact.to(dtype))
         assert_rounded_once(glu(*tensors), exact)
+
+
+@pytest.mark.parametrize("kernel", [name for name in KERNELS if "flexible" in name], indirect=True)
+def test_every_width_of_a_flexible_tile(kernel):
+    for m in range(39, 200, 8):
+        tensors = layer(m, 136, 200, "cuda")
+        assert_rounded_once(glu(*tensors), eager(converted(tensors, torch.float64), "silu"))
+
+
+@pytest.mark.parametrize("kernel", [name for name in KERNELS if "flexible" in name], indirect=True)
+def test_a_short_last_wave_of_flexible_tiles(kernel):
+    """It is cut into tiles of fewer tokens."""
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    for m, waves, left_over in itertools.product((131, 272, 395), (1, 2), (5, 700)):
+        tile_rows = -(-m // int(kernel.split("_")[2].partition("x")[0]))
+        tensors = layer(m, 200, waves * sms // tile_rows * 64 + left_over, "cuda")
+        tensors.x[-1] = tensors.x[0]
+        exact = eager(converted(tensors, torch.float64), "silu")
+        poison_next_output(exact.bfloat16())
+        assert_rounded_once(y := glu(*tensors), exact)
+        assert torch.equal(y[-1], y[0])
 
 
 def test_many_waves_give_the_same_bits_wherever_a_token_stands(kernel):

@@ -4,6 +4,7 @@ No kernel runs, so this says nothing about one. It holds the order of their argu
 """
 
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -22,8 +23,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cutlass_glu._bench.reference import GradientOracle, merged_mlp, trainable
 from cutlass_glu._codegen.tiles import Pass
+from cutlass_glu._engine import padding, routing
 from cutlass_glu._engine import passes as engine
-from cutlass_glu._engine import routing
 from cutlass_glu._engine.library import native
 from cutlass_glu._gates.definition import find_activation
 from cutlass_glu._spec import formula
@@ -53,12 +54,28 @@ def results_of(purpose, given, activation, layout):
 @pytest.fixture
 def passes(monkeypatch):
     """Those that have run."""
-    schema, seen = torch.ops.cutlass_glu._gemm_pass.default._schema, []
+    seen = []
+
+    def by_name(op, arguments):
+        names = [argument.name for argument in getattr(torch.ops.cutlass_glu, op).default._schema.arguments]
+        given = SimpleNamespace(**dict(zip(names, arguments, strict=True)))
+        return given, find_activation(native.GATES[given.gate]), LAYOUTS[given.layout]
+
+    def whole_layer(op, purpose, *arguments):
+        given, activation, layout = by_name(op, arguments)
+        if given.only_if_faster:  # So the call comes again, once it has been prepared.
+            return None if purpose is Pass.FORWARD else (None, None, None)
+        given.read_0 = None
+        gate, value, y = results_of(purpose, given, activation, layout)
+        out = y if given.down is None else F.linear(y, given.down, given.down_bias)
+        seen.append(purpose)
+        kept = (padding.new_aligned(y, *y.shape).copy_(branch) for branch in (gate, value))
+        return out if purpose is Pass.FORWARD else (out, *kept)
 
     def stand_in(*arguments):
-        given = SimpleNamespace(**{a.name: item for a, item in zip(schema.arguments, arguments, strict=True)})
-        purpose, activation = Pass(given.pass_index), find_activation(native.GATES[given.gate])
-        results = results_of(purpose, given, activation, LAYOUTS[given.layout])
+        given, activation, layout = by_name("_gemm_pass", arguments)
+        purpose = Pass(given.pass_index)
+        results = results_of(purpose, given, activation, layout)
         for target, result in zip((given.write_0, given.write_1, given.y), results, strict=True):
             if target is not None:
                 target.copy_(result.view(target.shape))
@@ -70,8 +87,8 @@ def passes(monkeypatch):
     monkeypatch.setattr(engine, "_try_gate", lambda *_: False)
     monkeypatch.setitem(engine.OPS, "_gemm_pass", stand_in)
     monkeypatch.setitem(engine.OPS, "_small_product", lambda *_: None)
-    monkeypatch.setitem(engine.OPS, "_dual_gemm", lambda *_: None)
-    monkeypatch.setitem(engine.OPS, "_saving_dual_gemm", lambda *_: (None, None, None))
+    for op, purpose in (("_dual_gemm", Pass.FORWARD), ("_saving_dual_gemm", Pass.SAVE)):
+        monkeypatch.setitem(engine.OPS, op, partial(whole_layer, op, purpose))
     monkeypatch.setitem(engine.OPS, "_backward", lambda *_: (False, *[None] * 10))
     return seen
 

@@ -74,7 +74,8 @@ struct ForwardArgs {
 
   DataType dtype = DataType::kBFloat16;
   Layout layout = Layout::kSplit;
-  // none, sigmoid, relu, gelu, fast_gelu, silu or an alias, in any letter case.
+  // none, sigmoid, relu, gelu, fast_gelu, silu or an alias, in any letter case; or a gate from
+  // CUTLASS_GLU_GATES.
   const char* activation = "silu";
 
   int64_t m = 0;
@@ -104,8 +105,8 @@ struct ForwardArgs {
   int64_t gate_stride = 0;
   int64_t value_stride = 0;
 
-  // For float8 weights, without gate and value. Both are set, unless w is merged, and both or neither by
-  // block.
+  // For float8 weights, without gate and value. Set both, or only w_scales if w is merged. Both or neither
+  // must be by block.
   Scales w_scales;
   Scales v_scales;
 };

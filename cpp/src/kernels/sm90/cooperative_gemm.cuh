@@ -6,8 +6,8 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "kernels/sm90/cooperative_finisher.cuh"
+#include "kernels/sm90/cooperative_mainloop.cuh"
 #include "kernels/sm90/persistent_tiles.cuh"
-#include "kernels/sm90/scaled_mainloop.cuh"
 
 namespace cutlass_glu::detail::sm90 {
 
@@ -54,15 +54,10 @@ struct CooperativeGemm {
   CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
     const Tiles tiles(params.tiling);
     const int warp = cutlass::canonical_warp_idx_sync();
-    if (warp <= kInputCount && cute::elect_one_sync()) {
-      if (warp < kInputCount) {
-        prefetch_descriptors(params.tiling.inputs.each[warp]);
-      } else {
-        shared.barriers.init(2 * kWarpgroupThreads, kInputCount + Scales::kArrivals);
-        if (params.stores_by_tma) cute::prefetch_tma_descriptor(&params.y_map);
-      }
-    }
-    tiles.start();
+    tiles.start(warp, [&] {
+      shared.barriers.init(2 * kWarpgroupThreads, kInputCount + Scales::kArrivals);
+      if (params.stores_by_tma) cute::prefetch_tma_descriptor(&params.y_map);
+    });
 
     const int warpgroup = cutlass::canonical_warp_group_idx();
     if (warpgroup == 0) {

@@ -10,7 +10,7 @@
 
 #include "kernels/epilogue.cuh"
 #include "kernels/sm90/loads.cuh"
-#include "kernels/sm90/scaled_mainloop.cuh"
+#include "kernels/sm90/scaled_decode_mainloop.cuh"
 #include "kernels/tile_order.cuh"
 
 namespace cutlass_glu::detail::sm90 {
@@ -121,8 +121,9 @@ struct DecodeGemm {
     }
     __syncthreads();
 
-    // In float8 it follows the kernel that rounds x, so only x and its scales must wait.
-    if (!kIsScaled || input == kX) wait_for_previous_kernel();
+    // Where it follows the kernel of ours that writes x, only x and its scales must wait.
+    // A down projection leaves some SMs idle, onto which an early start would crowd the next kernel's blocks.
+    if ((kIsGated && !kIsScaled) || input == kX) wait_for_previous_kernel(kIsGated);
 
     const Columns columns(params, work);
     auto accumulators = Product::make_accumulators();

@@ -9,9 +9,9 @@ namespace cutlass_glu::detail::sm90 {
 //
 // The next kernel can start only after this. So one that always follows a kernel of ours may at once read
 // whatever was written before that one.
-CUTLASS_DEVICE void wait_for_previous_kernel() {
+CUTLASS_DEVICE void wait_for_previous_kernel(bool lets_next_start = true) {
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (lets_next_start) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 }  // namespace cutlass_glu::detail::sm90

@@ -45,14 +45,7 @@ class ExpertEpilogue {
         save(sums_of(0), results_.traffic.writes[0]), save(sums_of(1), results_.traffic.writes[1]);
         if (!output.y) return;
       }
-      RoundedHalf<Element, kTokens> y;
-      Gates::select(output.gate, output.limits, [&](auto gate) {
-        y.fill([&](int i) {
-          return gate.template visit<FastMath>(accumulators[i], accumulators[kHalf + i], biases[0][i / 2 % 2],
-                                               biases[1][i / 2 % 2]);
-        });
-      });
-      store(y, {output.y, output.stride});
+      store(gated<Element, Gates>(accumulators, biases, output), {output.y, output.stride});
     } else {
       RoundedHalf<Element, kTokens> left, right;  // Rounding both first frees the registers for the stores.
       left.fill(sums_of(0)), right.fill(sums_of(1));

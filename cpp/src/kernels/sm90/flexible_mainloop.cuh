@@ -30,23 +30,31 @@ struct Turns {
 template <class Instructions, int kTokens, bool kIsRagged = false>
 struct FlexibleMainloop {
   static constexpr int kHalf = kTokens / 2;  // Of the accumulators, for each box.
-  static constexpr int kStep = kTokens / cute::tuple_size_v<Instructions>;
+  static constexpr int kNarrowest =
+      cute::size<1>(typename cute::MMA_Traits<cute::tuple_element_t<0, Instructions>>::Shape_MNK{});
+  static constexpr int kStep = (kTokens - kNarrowest) / (cute::tuple_size_v<Instructions> - 1);
 
   // Adds the stages of a K of `depth` >= 1 to the first `rows` tokens of each half. Both must be known to be
   // the same across the warp. `all_issued` runs once the tensor cores need nothing more from this warpgroup.
+  // It releases each stage to the `sharers` blocks of a cluster, or with 0 to its own.
   template <class Stages, class Callback>
   CUTLASS_DEVICE static void run(int rows, Stages& stages, float (&accumulators)[kTokens],
                                  typename Stages::Barriers& barriers, typename Stages::State& state,
-                                 int depth, Callback all_issued) {
+                                 int depth, Callback all_issued, int sharers = 0) {
     // Descriptors do not depend on the width, and CuTe is slow to compile for each.
     const auto thread = cute::make_tiled_mma(InstructionFor<kTokens>{}).get_slice(0);
     const auto a = thread.make_fragment_A(thread.partition_A(stages.weight_tensor()));  // (1, box, k, stage)
     const auto b = thread.make_fragment_B(thread.partition_B(stages.template x_tensor<kIsRagged>()));
     const auto release = [&](int stage) {
-      if (threadIdx.x % 32 == 0) barriers.empty[stage].arrive();
+      const int lane = threadIdx.x % 32;
+      if (sharers > 0) {
+        barriers.empty[stage].arrive(lane, lane < sharers);
+      } else if (lane == 0) {
+        barriers.empty[stage].arrive();
+      }
     };
 
-    with_width<kTokens, kStep>(rows, [&](auto width) {
+    with_width<kTokens, kStep, kNarrowest>(rows, [&](auto width) {
       constexpr int kWidth = decltype(width)::value;
       int previous = -1;
       const auto add_stage = [&](auto issue_all) {
@@ -101,7 +109,7 @@ struct FlexibleMainloop {
   static constexpr int kInstructionK = 16;
 
   template <int kWidth>
-  using InstructionFor = cute::tuple_element_t<kWidth / kStep - 1, Instructions>;
+  using InstructionFor = cute::tuple_element_t<(kWidth - kNarrowest) / kStep, Instructions>;
 
   template <int kWidth, int... kIndices>
   CUTLASS_DEVICE static void multiply(uint64_t a, uint64_t b, float* sums, cute::int_sequence<kIndices...>) {

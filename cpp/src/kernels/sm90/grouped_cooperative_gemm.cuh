@@ -8,8 +8,8 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "kernels/sm90/cooperative_finisher.cuh"
+#include "kernels/sm90/cooperative_mainloop.cuh"
 #include "kernels/sm90/expert_loads.cuh"
-#include "kernels/sm90/scaled_mainloop.cuh"
 
 namespace cutlass_glu::detail::sm90 {
 

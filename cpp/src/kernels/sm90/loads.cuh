@@ -90,6 +90,8 @@ class Producer {
     }
   }
 
+  CUTLASS_DEVICE void set_tile_rows(int rows) { share_.tile_rows = rows; }
+
   // Returns once every stage has been released.
   CUTLASS_DEVICE void drain() {
     for (int stage = 0; stage < Stages::State::Stages; ++stage, ++state_) {
@@ -98,7 +100,7 @@ class Producer {
   }
 
  private:
-  const Share share_;
+  Share share_;
   typename Stages::Barriers& barriers_;
   char* const target_;
   const int stage_bytes_;

@@ -54,16 +54,11 @@ struct PersistentGemm {
   CUTLASS_DEVICE static void run(const Params& params, SharedStorage& shared) {
     const Tiles tiles(params.tiling);
     const int warp = cutlass::canonical_warp_idx_sync();
-    if (warp <= Stages::kInputs && cute::elect_one_sync()) {
-      if (warp < Stages::kInputs) {
-        prefetch_descriptors(params.tiling.inputs.each[warp]);
-      } else {
-        for (auto& barriers : shared.warp_barriers) barriers.init();
-        shared.barriers.init(4 * tiles.cluster_size);
-        Finisher::prefetch_descriptors(params.finisher);
-      }
-    }
-    tiles.start();
+    tiles.start(warp, [&] {
+      for (auto& barriers : shared.warp_barriers) barriers.init();
+      shared.barriers.init(4 * tiles.cluster_size);
+      Finisher::prefetch_descriptors(params.finisher);
+    });
 
     const int warpgroup = cutlass::canonical_warp_group_idx();
     if (warpgroup == 0) {

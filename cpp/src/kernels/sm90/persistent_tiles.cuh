@@ -46,13 +46,18 @@ class BlockTiles {
   }
 
   // The first row and column. Unsigned, since an idle block of an edge cluster may lie past 2^31.
-  CUTLASS_DEVICE uint2 origin(TileIndex index) const {
-    return {unsigned(index.m * tiling_.cluster_m + rank_m_) * tiling_.tile_m,
+  CUTLASS_DEVICE uint2 origin(TileIndex index) const { return origin(index, tiling_.tile_m); }
+  CUTLASS_DEVICE uint2 origin(TileIndex index, int tile_m) const {
+    return {unsigned(index.m * tiling_.cluster_m + rank_m_) * tile_m,
             unsigned(index.n * tiling_.cluster_n + rank_n_) * tiling_.tile_n};
   }
 
-  // Once the barriers are set up. The consumers meanwhile start on DRAM.
-  CUTLASS_DEVICE void start() const {
+  // By the whole block. One thread calls `set_up`, for the barriers, while the consumers start on DRAM.
+  template <class SetUp>
+  CUTLASS_DEVICE void start(int warp, SetUp set_up) const {
+    if (warp <= Stages::kInputs && cute::elect_one_sync()) {
+      warp < Stages::kInputs ? prefetch_descriptors(tiling_.inputs.each[warp]) : set_up();
+    }
     if (threadIdx.x >= kWarpgroupThreads) prefetch_first_tile();
     if (cluster_size > 1) {
       sync_cluster();
@@ -76,6 +81,13 @@ class BlockTiles {
 
   // By one thread for each input.
   CUTLASS_DEVICE void produce(Stages& stages, typename Stages::Barriers& barriers, int input) const {
+    produce(stages, barriers, input, [](Producer<Stages>&) {});
+  }
+
+  // `then` may go on to feed more.
+  template <class Then>
+  CUTLASS_DEVICE void produce(Stages& stages, typename Stages::Barriers& barriers, int input,
+                              Then then) const {
     Producer producer(input, share_of(input), stages, barriers);
     const int k_tiles = tiling_.inputs.k_tiles;
     for_each([&](unsigned row, unsigned column, int k_tile, int k_step, bool is_first) {
@@ -92,6 +104,7 @@ class BlockTiles {
         }
       }
     });
+    then(producer);
     // The other block's consumers still signal this block's barriers, so it must outlive them.
     producer.drain();
   }
@@ -102,16 +115,19 @@ class BlockTiles {
   CUTLASS_DEVICE int box_rows() const { return kHalves ? tiling_.tile_n / 2 : tiling_.tile_n; }
   CUTLASS_DEVICE int second_offset() const { return kHalves ? box_rows() : 0; }
 
-  // The blocks that share an operand's rows each fetch a different one of their first K tiles.
+  // The blocks that share an operand's rows share out the first few K tiles of those.
   CUTLASS_DEVICE void prefetch_first_tile() const {
     const TileIndex index = tiling_.order[first_tile];
     const auto [row, column] = origin(index);
     const int offset = threadIdx.x - kWarpgroupThreads;
     const Inputs& inputs = tiling_.inputs;
     const int depth = min(inputs.k_tiles, 4);
-    if (!kByK && index.m < depth && offset < box_rows()) {
-      prefetch_row<Stages>(inputs.each[kW], column + offset, index.m);
-      prefetch_row<Stages>(inputs.each[kV], column + second_offset() + offset, index.m);
+    CUTE_NO_UNROLL
+    for (int k_tile = index.m; !kByK && k_tile < depth && offset < box_rows();
+         k_tile += tiling_.order.group_height()) {
+      prefetch_row<Stages>(inputs.each[kW], column + offset, k_tile);
+      prefetch_row<Stages>(inputs.each[kV], column + second_offset() + offset, k_tile);
+      if (Stages::kBytes != kElementBytes) break;  // Only 16 bits have been timed with more.
     }
     if (Stages::kBytes > 1 && index.n < depth && offset < tiling_.tile_m)
       prefetch_row<Stages>(inputs.each[kX], row + offset, index.n);

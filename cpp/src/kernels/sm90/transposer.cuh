@@ -1,4 +1,5 @@
-// A grouped pass's accumulators hold their tile transposed. This turns them into rows, through shared memory.
+// With the tokens on wgmma's flexible side, accumulators hold their tile transposed. This turns them into
+// rows, through shared memory.
 //
 // They are two halves, one for each box of 64 columns. Of a half, a thread has in turn for every eight rows:
 // two neighbouring rows in its warp's column lane / 4, and the same two in the column 8 further on.
@@ -35,6 +36,20 @@ struct RoundedHalf {
 
   CUTLASS_DEVICE uint32_t operator()(int pair) const { return pairs[pair]; }
 };
+
+// The gate of the two halves. The biases are by half, and by the thread's two columns.
+template <class Element, class Gates, int kRows, class Bias>
+CUTLASS_DEVICE RoundedHalf<Element, kRows> gated(const float (&sums)[kRows], const Bias (&biases)[2][2],
+                                                 const Output& output) {
+  RoundedHalf<Element, kRows> y;
+  Gates::select(output.gate, output.limits, [&](auto gate) {
+    y.fill([&](int i) {
+      return gate.template visit<FastMath>(sums[i], sums[kRows / 2 + i], float(biases[0][i / 2 % 2]),
+                                           float(biases[1][i / 2 % 2]));
+    });
+  });
+  return y;
+}
 
 // For one warpgroup. Afterwards a thread has one *unit* of eight columns in every 16th row.
 template <class Element, int kRows>

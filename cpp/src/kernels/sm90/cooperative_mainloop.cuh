@@ -1,42 +1,8 @@
-// Products of float8 tiles whose scales change along K. The tensor cores sum one stage at a time, and each
-// such part is then scaled and added in float32. That also mends their short accumulator.
 #pragma once
 
-#include "kernels/sm90/pipeline.cuh"
-#include "kernels/sm90/scale_loads.cuh"
+#include "kernels/sm90/scaled_parts.cuh"
 
 namespace cutlass_glu::detail::sm90 {
-
-// Starts `part` = one stage's product, from the descriptors that `a(k)` and `b(k)` give.
-template <class Instruction, class A, class B, int... kIndices>
-CUTLASS_DEVICE void start_part(A a, B b, float* part, cute::int_sequence<kIndices...>) {
-  constexpr int kInstructionK = 32;
-  CUTE_UNROLL
-  for (int k = 0; k < kBlockSide / kInstructionK; ++k)
-    Instruction::fma(a(k), b(k), part[kIndices]..., cute::GMMA::ScaleOut(k > 0));
-}
-
-// The latest kLater parts may still be on their way.
-template <int kLater = 0, int kCount>
-CUTLASS_DEVICE void wait_for_part(float (&part)[kCount]) {
-  cute::warpgroup_wait<kLater>();
-  CUTE_UNROLL
-  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(part[i]);
-}
-
-// sum += factor * part, unless the weight's scale is 0; see scaled(). A branch here would serialise wgmma.
-CUTLASS_DEVICE void add_part(float& sum, float part, float factor, float scale) {
-  asm("{ .reg .pred counts; setp.neu.f32 counts, %3, 0f00000000; @counts fma.rn.f32 %0, %1, %2, %0; }"
-      : "+f"(sum)
-      : "f"(part), "f"(factor), "f"(scale));
-}
-
-// By every thread, since each has read scales from the stage.
-template <class Barriers>
-CUTLASS_DEVICE void release_stage(Barriers& barriers, int stage) {
-  asm volatile("" ::: "memory");
-  barriers.empty[stage].arrive();
-}
 
 // One of two warpgroups, each of which takes 64 of a tile's kRows tokens, and both boxes of kColumns weights.
 template <class Instruction, class Stages, int kRows, int kColumns>
@@ -176,55 +142,6 @@ class CooperativeMainloop {
   typename Stages::Barriers& barriers_;
   const int k_tiles_;
   typename Stages::State state_;
-};
-
-// One warpgroup, with two boxes of weights on the 64-row side. They may start anywhere in a span.
-template <class Instruction, class Stages, int kTokens>
-struct ScaledDecodeMainloop {
-  static constexpr int kHalf = kTokens / 2;
-
-  template <class Sums>
-  CUTLASS_DEVICE static void run(Stages& stages, const StageScales<kTokens>* scales,
-                                 typename Stages::Barriers& barriers, const BoxPlaces& places, int k_tiles,
-                                 Sums& sums) {
-    const auto thread = cute::make_tiled_mma(Instruction{}).get_slice(0);
-    const auto a = thread.make_fragment_A(thread.partition_A(stages.weight_tensor()));  // (1, box, k, stage)
-    const auto b = thread.make_fragment_B(thread.partition_B(stages.x_tensor()));
-    const int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane / 4;
-    cute::clear(sums);
-
-    CUTE_NO_UNROLL
-    for (typename Stages::State state; k_tiles > 0; --k_tiles, ++state) {
-      const int stage = state.index();
-      barriers.full[stage].wait(state.phase());
-      float part[kTokens], of_weights[2][2];
-      float2 of_x[kTokens / 8];
-      cute::warpgroup_arrive();
-      CUTE_UNROLL
-      for (int box = 0; box < 2; ++box) {
-        start_part<Instruction>([&](int k) { return a(0, box, k, stage); },
-                                [&](int k) { return b(0, 0, k, stage); }, part + box * kHalf,
-                                cute::make_int_sequence<kHalf>{});
-      }
-      cute::warpgroup_commit_batch();
-      CUTE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int box = i / 2, start = (places.column + box * places.second) % kSpan;
-        of_weights[box][i % 2] = scales[stage].weights[box][(start + row + i % 2 * 8) / kSpan];
-      }
-      CUTE_UNROLL
-      for (int i = 0; i < kTokens / 8; ++i)
-        of_x[i] = reinterpret_cast<const float2*>(scales[stage].x)[4 * i + lane % 4];
-      wait_for_part(part);
-      release_stage(barriers, stage);
-      CUTE_UNROLL
-      for (int i = 0; i < kTokens; ++i) {
-        const float scale = of_weights[i / kHalf][i / 2 % 2];
-        const float2 pair = of_x[i % kHalf / 4];
-        add_part(sums[i], part[i], scale * (i % 2 ? pair.y : pair.x), scale);
-      }
-    }
-  }
 };
 
 }  // namespace cutlass_glu::detail::sm90
