@@ -30,7 +30,9 @@ ROOT = Path(__file__).resolve().parents[1]
 MODEL = ROOT / "cpp/src/cost_model.cpp"
 CONSTANT = re.compile(r"\b(k[A-Z]\w*) =\s+([\d.]+(?:e-?\d+)?)(?=[,;])")
 # These also stand for cards that were never timed, where a fit to Hopper's choices would mislead.
-FIXED = "Multistage|MmaSync|FullRate|SmBytes|MemoryEfficiency|Fallback|GatePasses|Shortfall|^kPerProduct$"
+OF_OTHER_CARDS = "Multistage|MmaSync|FullRate|SmBytes|MemoryEfficiency|Fallback|GatePasses|^kPerProduct$"
+# The power limit shows only in longer runs than --planner makes, so these are fitted only if named.
+OF_POWER = "^kPowerPer|Throttling|MulticastSaving|NarrowStore|RowsPerOutput|^kExcess|PerExcessRow"
 KINDS = "results", "experts", "float8", "float8_experts", "tf32"  # In the JSON.
 ENTRY = """
 #include "made_up_cards.h"
@@ -67,11 +69,11 @@ class Gemm:
 
 
 def gemms_in(path: Path) -> Iterator[Gemm]:
-    """With only the times of kernels that the build still has. A 16-bit down projection also has cuBLAS's."""
+    """With the times of the Hopper kernels that the build has, and if dense in 16 bits, the fallback's."""
     report = json.loads(path.read_text())
     for verdict in (verdict for kind in KINDS for verdict in report.get(kind, ())):
         problem = Problem(*verdict["problem"])
-        rivals = ["fallback"] * ((problem.purpose, problem.format) == (Pass.LINEAR, Format.HALF))
+        rivals = ["fallback"] * (problem.format == Format.HALF and not problem.experts)
         known = {*(name for name in native.KERNELS if name.startswith("sm90")), *rivals}
         if times := {name: time for name, time in verdict["microseconds"].items() if name in known}:
             yield Gemm(problem, "H100" in report["setup"], times)
@@ -93,17 +95,25 @@ class Table:
         """For each GEMM."""
         return np.add.reduceat(weights * values, self.starts) / np.add.reduceat(weights, self.starts)
 
-    def misfit(self, estimates: np.ndarray) -> np.ndarray:
-        """What counts is the order among the best kernels, and most of all the loss from a likely choice."""
+    def misfit(self, estimates: np.ndarray, blur: float) -> np.ndarray:
+        """What counts is the order among the best kernels, and most of all the loss from a likely choice.
+
+        A kernel is likely if its estimate is within about `blur` of the lowest, as a share of that.
+        """
         is_in_a_layer = self.is_in_a_layer[self.owners]
         errors = np.where(is_in_a_layer, (estimates - self.times) / self.best, np.log(estimates / self.times))
         weights = (self.best / self.times) ** 4
         shared = self.mean(errors, weights)
         lowest = np.minimum.reduceat(estimates, self.starts)[self.owners]
-        chances = np.exp((lowest - estimates) / (0.01 * lowest))
+        chances = np.exp((lowest - estimates) / (blur * lowest))
         losses = self.mean(self.times / self.best - 1, chances)
         return np.concatenate(
-            [weights * (errors - shared[self.owners]), 0.5 * shared * ~self.is_in_a_layer, 4 * losses]
+            [
+                weights * (errors - shared[self.owners]),
+                0.5 * shared * ~self.is_in_a_layer,
+                4 * losses,
+                0.6 * np.sqrt(losses + 1e-4),
+            ]
         )
 
     def regrets(self, estimates: np.ndarray) -> dict[str, list[float]]:
@@ -119,11 +129,8 @@ class Table:
 
 def constants_of(source: str, pattern: str) -> dict[str, float]:
     declared = CONSTANT.findall("".join(re.findall(r"constexpr double [^;]*;", source)))
-    return {
-        name: float(value)
-        for name, value in declared
-        if re.search(pattern, name) and not re.search(FIXED, name)
-    }
+    wanted = pattern or f"^(?!.*({OF_OTHER_CARDS}|{OF_POWER}))"
+    return {name: float(value) for name, value in declared if re.search(wanted, name)}
 
 
 def with_values(source: str, values: dict[str, str]) -> str:
@@ -156,11 +163,13 @@ def compiled(source: str, names: Sequence[str], folder: Path) -> Estimate:
 
 
 def fit(estimate: Estimate, start: np.ndarray, table: Table) -> np.ndarray:
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        # The last part holds still those constants of which the times say nothing.
-        return np.append(table.misfit(estimate(start * np.exp(logs), table.rows)), 0.1 * logs)
+    def residuals(logs: np.ndarray, blur: float) -> np.ndarray:
+        # The last part keeps the constants near what they stand for, where the times say little.
+        return np.append(table.misfit(estimate(start * np.exp(logs), table.rows), blur), 0.45 * logs)
 
-    found = least_squares(residuals, 0 * start, loss="soft_l1", f_scale=0.15, ftol=1e-4).x
+    found = 0 * start
+    for blur in (0.04, 0.02, 0.01, 0.005):  # A sharp choice has many local minima.
+        found = least_squares(residuals, found, args=[blur], loss="soft_l1", f_scale=0.3, ftol=1e-4).x
     return np.array([float(f"{value:.3g}") for value in start * np.exp(found)])
 
 
@@ -171,7 +180,7 @@ def spread(ratios: Sequence[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("files", type=Path, nargs="*", default=[*ROOT.glob("scripts/planner_times/*.json")])
-    parser.add_argument("--constants", default="", help="fit only those whose names match")
+    parser.add_argument("--constants", default="", help="fit those whose names match")
     parser.add_argument("--write", action="store_true", help="put the new values into cost_model.cpp")
     options = parser.parse_args()
     source, gemms = MODEL.read_text(), [gemm for path in sorted(options.files) for gemm in gemms_in(path)]

@@ -47,14 +47,14 @@ double dual_outputs(const Kernel& kernel) {
 
 constexpr double kPerProduct = 3.48e-5;  // With wgmma, for each of those outputs.
 
-// What slower tensor cores add to a step, whatever the schedule.
-double wgmma_delay(const Kernel& kernel, const Device& device) {
-  return kPerProduct * dual_outputs(kernel) * (1 / wgmma_rate(device) - 1);
+// A step's products, given their time on an H200. Slower tensor cores set the pace whatever the schedule.
+double product_time(double on_h200, double outputs, const Device& device) {
+  return wgmma_rate(device) < 1 ? std::max(on_h200, kPerProduct * outputs / wgmma_rate(device)) : on_h200;
 }
 
 // What an epilogue takes, as so many elements of a y with aligned rows.
 double epilogue_size(const Kernel& kernel, const Extents& extents) {
-  constexpr double kTrainingElement = 1.0, kUnalignedRows = 0.3, kUnalignedSave = 2;
+  constexpr double kTrainingElement = 0.314, kUnalignedRows = 1.01, kUnalignedSave = 2.52;
   const int matrices = matrices_moved(kernel.pass);
   const double cost =
       (matrices > 1 ? kTrainingElement * matrices : 1) +
@@ -69,6 +69,7 @@ struct Work {
   double rounds;      // Tiles on the busiest SM.
   double concurrent;  // How many of those it holds at once.
   double steps;       // In each tile.
+  double tokens;      // In a tile.
   double outputs;     // That a step's products are for.
   double rows;        // Of K tile, that a step loads.
   double epilogue;    // See epilogue_size().
@@ -89,14 +90,15 @@ struct Work {
     const int width = std::max(plan.tile_m, kNarrowestFlexibleTile);
     outputs = kernel.schedule == Schedule::kFlexible ? width * kernel.tile_n : dual_outputs(kernel);
     epilogue = epilogue_size(kernel, extents);
-    rows = std::min<int64_t>(m, plan.tile_m) + weight_count(kernel.pass) * plan.tile_n;
+    tokens = std::min<int64_t>(m, plan.tile_m);
+    rows = tokens + weight_count(kernel.pass) * plan.tile_n;
 
     // DRAM gives its full rate only to all of the SMs, and blocks that share weights may each fetch them.
-    constexpr double kIdleSms = 0.178;
-    constexpr double kRefetch = 0.164;
+    constexpr double kIdleSms = 0.171;
+    constexpr double kRefetch = 0.0453, kRefetchPerDoubling = 0.073;
+    const double refetch = tile_rows > 1 ? kRefetch + kRefetchPerDoubling * std::log2(tile_rows) : 0;
     const double idle = 1 - tiles / (rounds * device.sm_count);
-    const double weights =
-        double(weight_count(kernel.pass)) * n * k * (1 + kIdleSms * idle + (tile_rows > 1 ? kRefetch : 0));
+    const double weights = double(weight_count(kernel.pass)) * n * k * (1 + kIdleSms * idle + refetch);
     constexpr double kRoundingWait = 1.66;
     rounding = is_float8(kernel.format) ? kRoundingWait + memory_time(1.5 * m * k, device) : 0;
     memory = memory_time((double(m) * k + weights) * input_size(kernel.format) +
@@ -125,7 +127,7 @@ double power_time(const Plan& plan, const Work& work, const Device& device) {
   const double reread = work.rounds > 1 ? std::min(work.tile_rows, 16.0) : 0;
   const double excess =
       std::max(0.0, work.rows - kRowsPerOutput * outputs) * (1 + kExcessPerTileRow * reread);
-  constexpr double kTf32Power = 0.814, kFloat8Power = 1.28, kFloat8Excess = 0.494;
+  constexpr double kTf32Power = 0.553, kFloat8Power = 1.01, kFloat8Excess = 0.499;
   const bool is_narrow = is_float8(kernel.format);
   const double of_format = is_narrow ? kFloat8Power : kernel.format == Format::kTf32 ? kTf32Power : 1;
   const double step = of_format * kPowerPerProduct * outputs + kPowerPerRow * rows +
@@ -138,9 +140,9 @@ double power_time(const Plan& plan, const Work& work, const Device& device) {
 
 // Back to back, a kernel's prologue overlaps the kernel before it, as far as the GPU has room for both.
 double launch_time(const Plan& plan, const Device& device) {
-  constexpr double kLaunch = 1.71;
-  constexpr double kPerWave = 0.351;
-  constexpr double kCrowdedCluster = 0.136;  // A cluster waits until neighbouring SMs are all free.
+  constexpr double kLaunch = 1.76;
+  constexpr double kPerWave = 0.301;
+  constexpr double kCrowdedCluster = 0.344;  // A cluster waits until neighbouring SMs are all free.
 
   const int size = plan.kernel->cluster.size();
   const double fill = std::min(1.0, double(plan.blocks) / size / resident_clusters(*plan.kernel, device));
@@ -149,30 +151,31 @@ double launch_time(const Plan& plan, const Device& device) {
 }
 
 double pingpong_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kShortestStep = 0.1, kPingpongPerRow = 7e-4, kPerRowByK = 1e-3;
-  constexpr double kHiddenPerOutput = 7e-5;
-  constexpr double kClusterPerTile = 0.0185;
-  constexpr double kPerOutput = 9.43e-5;
+  constexpr double kShortestStep = 0.124, kPingpongPerRow = 0.000481, kPerRowByK = 0.00112;
+  constexpr double kPingpongPerProduct = 3.93e-05, kHiddenPerOutput = 0.000194;
+  constexpr double kClusterPerTile = 0.0436;
+  constexpr double kPerOutput = 4.2e-05, kPerTrainingOutput = 0.000134;
 
   const Kernel& kernel = *plan.kernel;
-  const double products = kPerProduct * dual_outputs(kernel) + wgmma_delay(kernel, device);
+  const double products = product_time(kPingpongPerProduct * work.outputs, work.outputs, device);
   const double per_row = is_by_k(kernel.pass) ? kPerRowByK : kPingpongPerRow;
   const double mainloop = work.steps * overlapped(products, kShortestStep, per_row * work.rows);
   // With a short K, an epilogue outlasts the other consumer's mainloop.
   const double tile = overlapped(mainloop, kHiddenPerOutput * work.epilogue) +
                       (kernel.cluster.size() > 1 ? kClusterPerTile : 0);
-  const double last_epilogue = kPerOutput * work.epilogue;
+  const double last_epilogue =
+      (kernel.pass == Pass::kForward ? kPerOutput : kPerTrainingOutput) * work.epilogue;
   return launch_time(plan, device) + last_epilogue +
          overlapped(work.rounds * tile, power_time(plan, work, device), work.memory);
 }
 
 double flexible_time(const Plan& plan, const Work& work, const Extents& extents, const Device& device) {
-  constexpr double kFlexiblePerProduct = 3.48e-5, kFlexibleLatency = 0.8, kFlexiblePerRow = 1.0e-3;
-  constexpr double kFlexiblePerOutput = 1.0e-4, kFlexiblePower = 1.0, kFlexibleCluster = 0.05;
+  constexpr double kFlexiblePerProduct = 2.93e-05, kFlexibleLatency = 0.874, kFlexiblePerRow = 0.000434;
+  constexpr double kFlexiblePerOutput = 0.000137, kFlexiblePower = 1.24, kFlexibleCluster = 0.0461;
 
   const Kernel& kernel = *plan.kernel;
   const auto busy_time = [&](const Work& part) {
-    const double products = kFlexiblePerProduct * part.outputs / wgmma_rate(device);
+    const double products = product_time(kFlexiblePerProduct * part.outputs, part.outputs, device);
     const double step =
         overlapped(products, kFlexibleLatency / (kernel.stages - 1), kFlexiblePerRow * part.rows);
     return part.rounds * (part.steps * step + (kernel.cluster.size() > 1 ? kFlexibleCluster : 0));
@@ -188,41 +191,47 @@ double flexible_time(const Plan& plan, const Work& work, const Extents& extents,
 
 // Scaling a step's parts, and waiting for them, keeps the tensor cores a little idle.
 double cooperative_step(const Kernel& kernel, const Device& device) {
-  constexpr double kScaledPerStep = 0.027, kScaledPerProduct = 2.71e-05;
-  return kScaledPerStep + kScaledPerProduct * dual_outputs(kernel) + wgmma_delay(kernel, device);
+  constexpr double kScaledPerStep = 0.0401, kScaledPerProduct = 3.58e-05;
+  return product_time(kScaledPerStep + kScaledPerProduct * dual_outputs(kernel), dual_outputs(kernel),
+                      device);
 }
 
 // No epilogue is hidden.
 double cooperative_finish(const Kernel& kernel) {
-  constexpr double kScaledPerTile = 0.134, kScaledPerOutput = 0.000152;
+  constexpr double kScaledPerTile = 0.401, kScaledPerOutput = 6.78e-05;
   return kScaledPerTile + kScaledPerOutput * kernel.tile_m * kernel.tile_n;
 }
 
 double cooperative_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kScalingPower = 1.39;
+  constexpr double kScalingPower = 1.49, kOneConsumer = 0.542, kCooperativePerRow = 0.000419;
   const Kernel& kernel = *plan.kernel;
-  const double tile = work.steps * cooperative_step(kernel, device) + cooperative_finish(kernel);
+  // With at most 64 tokens one consumer is idle.
+  const double products = cooperative_step(kernel, device) * (work.tokens <= 64 ? kOneConsumer : 1);
+  const double tile =
+      work.steps * overlapped(products, kCooperativePerRow * work.rows) + cooperative_finish(kernel);
   const double power = kScalingPower * power_time(plan, work, device);
   return launch_time(plan, device) + overlapped(work.rounds * tile, power, work.memory);
 }
 
 double decode_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kDecodeLatency = 1.01, kDecodeMemory = 1;
-  constexpr double kDecodePerToken = 2.01e-3;
-  constexpr double kRestart = 2.0;  // A new block starts with an empty pipeline.
-  constexpr double kFinishPerToken = 7.2e-3;
-  constexpr double kStagePerToken = 3.19e-3;
-  constexpr double kSplitCost = 0.765;
-  constexpr double kSplitPerToken = 6.37e-3;
+  constexpr double kDecodeLatency = 1, kDecodeMemory = 1;
+  constexpr double kDecodePerToken = 0.00169;
+  constexpr double kRestart = 0.805;       // A new block starts with an empty pipeline.
+  constexpr double kSharedStart = 0.0353;  // Blocks that start on the same weights queue for them.
+  constexpr double kFinishPerToken = 0.00783;
+  constexpr double kStagePerToken = 0.00197;
+  constexpr double kSplitCost = 0.817;
+  constexpr double kSplitPerToken = 0.0104;
 
   const Kernel& kernel = *plan.kernel;
   const int split = kernel.cluster.k;
-  constexpr double kScaledDecodeStep = 0.171, kScaledPerToken = 0.00185, kScaledExchange = 0.128;
+  constexpr double kScaledDecodeStep = 0.0479, kScaledPerToken = 0.00382, kScaledExchange = 0.176;
   const bool is_scaled = is_float8(kernel.format);
-  const double products = is_scaled * (kScaledDecodeStep + kScaledPerToken * kernel.tile_m) +
-                          kDecodePerToken * kernel.tile_m + wgmma_delay(kernel, device);
+  const double on_h200 =
+      is_scaled * (kScaledDecodeStep + kScaledPerToken * kernel.tile_m) + kDecodePerToken * kernel.tile_m;
+  const double products = product_time(on_h200, work.outputs, device);
   // Blocks that start beside those that round x take what room there is, so two may share an SM.
-  constexpr double kDecodePerRow = 1.2e-3, kPairing = 1.4;
+  constexpr double kDecodePerRow = 0.00115, kPairing = 1.47;
   const bool has_room = resident_clusters(kernel, device) > clusters_across(kernel, device);
   const double pairing = is_scaled && has_room && work.rounds == 1 ? kPairing : 1;
   const double step = overlapped(kDecodeLatency / kernel.stages / work.concurrent, pairing * products,
@@ -231,7 +240,8 @@ double decode_time(const Plan& plan, const Work& work, const Device& device) {
       split > 1 ? is_scaled * kScaledExchange + kSplitCost + kSplitPerToken * plan.tile_m : 0;
   const double finish = kStagePerToken * kernel.tile_m + kFinishPerToken * plan.tile_m / split + exchange;
   const double waves = std::ceil(work.rounds / work.concurrent);
-  return launch_time(plan, device) + waves * finish + (waves - 1) * kRestart +
+  return launch_time(plan, device) + kSharedStart * std::log2(work.tile_rows) + waves * finish +
+         (waves - 1) * kRestart +
          overlapped(work.rounds * work.steps * step, power_time(plan, work, device),
                     kDecodeMemory * work.memory);
 }
@@ -248,11 +258,12 @@ double multistage_time(const Plan& plan, const Work& work, const Device& device)
                                        kMultistagePerElement * (kernel.tile_m + 2 * kernel.tile_n));
   const double step =
       overlapped(busy / mma_sync_rate(device), kMultistageLatency / (kernel.stages - 1) / work.concurrent);
-  const double tile = work.steps * step + kMultistagePerOutput * work.epilogue;
+  const double tile =
+      work.steps * step + kMultistagePerOutput * kernel.tile_m * kernel.tile_n * matrices_moved(kernel.pass);
   return kMultistageLaunch + overlapped(work.rounds * tile, work.memory);
 }
 
-constexpr double kPerRowLoaded = 1.3e-3;  // From L2, in a step of the experts' kernels.
+constexpr double kPerRowLoaded = 0.00212;  // From L2, in a step of the experts' kernels.
 
 // How many experts are likely to have any rows, if each pair chooses at random.
 double chosen_experts(const Extents& extents) {
@@ -263,10 +274,10 @@ double chosen_experts(const Extents& extents) {
 // ones.
 double grouped_time(const Plan& plan, const Extents& extents, const Device& device, double chosen) {
   constexpr double kShares[] = {0.3, 0.55, 0.75, 0.95, 1.3, 2.15};  // Of the mean, for as many experts each.
-  constexpr double kGroupedLatency = 1.1, kIssue = 0.12;
-  constexpr double kPerTile = 0.1;
+  constexpr double kGroupedLatency = 1.05, kIssue = 0.125;
+  constexpr double kPerTile = 0.0999;
   constexpr double kStartPerToken =
-      0.014;  // A larger tile has more code to fetch, and a longer last epilogue.
+      0.0155;  // A larger tile has more code to fetch, and a longer last epilogue.
 
   const Kernel& kernel = *plan.kernel;
   const double steps = ceil_div<int64_t>(extents.k, kernel.tile_k),
@@ -291,7 +302,7 @@ double grouped_time(const Plan& plan, const Extents& extents, const Device& devi
                       double(extents.m) * extents.n,
                   device);
   // A short pipeline reads DRAM in short runs.
-  constexpr double kShallowness = 1.6;
+  constexpr double kShallowness = 1.2;
   const double stream =
       memory * (1 + cooperates(kernel.schedule) * kShallowness / kernel.stages / kernel.stages);
   const auto wave = [&](double count) { return count > 0 ? overlapped(tile, stream * count / tiles) : 0; };
@@ -320,7 +331,7 @@ double ragged_time(const Plan& plan, const Extents& extents, const Device& devic
 
 // It sorts and gathers x, and each of its steps passes through memory.
 double grouped_fallback_time(Pass pass, const Extents& extents, const Device& device) {
-  constexpr double kLaunches = 40, kPerProductAndK = 9e-7, kWeightPasses = 1.4, kRowPasses = 5;
+  constexpr double kLaunches = 40, kPerProductAndK = 9e-07, kWeightPasses = 1.4, kRowPasses = 5;
   const double count = weight_count(pass), m = extents.m, n = extents.n, k = extents.k;
   const double products = kPerProductAndK / wgmma_rate(device) * count / 2 * m * n * k / device.sm_count;
   return kLaunches + products +
@@ -350,7 +361,7 @@ double kernel_microseconds(const Plan& plan, const Extents& extents, const Devic
   const Kernel& kernel = *plan.kernel;
   if (kernel.schedule == Schedule::kRagged) return ragged_time(plan, extents, device);
   // Or y takes a launch of its own, which writes it, reads it, and writes it again in half the bytes.
-  constexpr double kRoundingLaunch = 1.5;
+  constexpr double kRoundingLaunch = 1.08;
   const bool rounds_later = extents.feeds_float8 && !can_round_y(kernel);
   const double rounding =
       rounds_later ? kRoundingLaunch + memory_time(1.5 * extents.m * extents.n, device) : 0;
@@ -381,12 +392,15 @@ double fallback_microseconds(Pass pass, const Extents& extents, const Device& de
   const double m = extents.m, n = extents.n, k = extents.k, gemm_count = weight_count(pass);
   const double per_product = device.capability == 90 ? kFallbackPerProduct / wgmma_rate(device)
                                                      : kMmaSyncPerProduct / mma_sync_rate(device);
+  constexpr double kThrottling = 1.15;  // By the power limit, on an H200's SMs.
+  const double throttling = wgmma_rate(device) == 1 ? kThrottling : 1;
   const double speedup = half_sums ? device.half_sums_speedup : 1;
   const double size = input_size(extents.format);
-  const double products = size * per_product / speedup * gemm_count / 2 * m * n * k / device.sm_count;
+  const double products =
+      size * throttling * per_product / speedup * gemm_count / 2 * m * n * k / device.sm_count;
   const double reads = memory_time(size * gemm_count * (m + n) * k, device);
   if (pass == Pass::kLinear) {
-    constexpr double kLinearLaunch = 3, kLinearPerK = 1e-4, kLinearReads = 1;
+    constexpr double kLinearLaunch = 3.3, kLinearPerK = 0.000261, kLinearReads = 1.03;
     return kLinearLaunch + kLinearPerK * k + overlapped(products, kLinearReads * reads);
   }
   // With unaligned rows cuBLAS falls back to older kernels that load 2 to 8 bytes at a time.
@@ -395,11 +409,8 @@ double fallback_microseconds(Pass pass, const Extents& extents, const Device& de
   // A low-rank term reads and writes both branches once more.
   const double passes =
       (read_count(pass) > 0 ? kBackwardGatePasses : kGatePasses) + (extents.rank > 0 ? 4 : 0);
-  const double time = kFallbackLaunches * (extents.rank > 0 ? 2 : 1) + kFallbackPerK * gemm_count / 2 * k +
-                      gemms + passes * memory_time(size * m * n, device);
-  // Beside the training kernels' estimates, this one is too low on an H200's SMs.
-  constexpr double kTrainingShortfall = 1.14;
-  return pass != Pass::kForward && wgmma_rate(device) == 1 ? kTrainingShortfall * time : time;
+  return kFallbackLaunches * (extents.rank > 0 ? 2 : 1) + kFallbackPerK * gemm_count / 2 * k + gemms +
+         passes * memory_time(size * m * n, device);
 }
 
 std::atomic<bool>& allows_half_sums() {

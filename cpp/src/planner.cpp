@@ -11,6 +11,9 @@ namespace {
 // Tile indices are ints, and a persistent block steps past the last by up to two grids.
 constexpr int64_t kMaxBlocks = INT32_MAX / 2;
 
+// With more tokens, tiles of 128 pad too little for a flexible kernel to gain.
+constexpr int64_t kLargestBatch = 1152;
+
 bool takes_format(const Kernel& kernel, const Extents& extents) {
   if (kernel.format == Format::kFloat8Blocks) return is_float8(extents.format);
   return kernel.format == extents.format && (kernel.format != Format::kFloat8Rows || extents.k <= kMaxWholeK);
@@ -164,7 +167,8 @@ std::optional<Plan> best_plan(Pass pass, const Extents& extents, const Device& d
   };
   std::optional<Plan> best;
   for (const Kernel& kernel : kernels()) {
-    if (kernel.pass != pass) continue;
+    if (kernel.pass != pass || (kernel.schedule == Schedule::kFlexible && extents.m > kLargestBatch))
+      continue;
     const auto plan = plan_with(kernel, extents, device);
     if (plan && (!best || rank(*plan) < rank(*best))) best = plan;
   }

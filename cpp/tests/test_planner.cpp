@@ -220,7 +220,7 @@ void test_choices_on_an_h20() {
 void test_an_untimed_gpu_needs_a_margin() {
   Device untimed = kH200;
   untimed.is_timed = false;
-  const Extents close{8192, 14336, 4096}, clear{8192, 1280, 320};
+  const Extents close{8192, 28672, 8192}, clear{8192, 1280, 320};
   EXPECT(verdict(close, kH200) == Verdict::kKernel && verdict(close, untimed) == Verdict::kTooClose);
   EXPECT(verdict(clear, untimed) == Verdict::kKernel);
 }
