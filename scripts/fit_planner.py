@@ -29,10 +29,10 @@ from cutlass_glu._engine.library import native
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = ROOT / "cpp/src/cost_model.cpp"
 CONSTANT = re.compile(r"\b(k[A-Z]\w*) =\s+([\d.]+(?:e-?\d+)?)(?=[,;])")
-# These also stand for cards that were never timed, where a fit to Hopper's choices would mislead.
-OF_OTHER_CARDS = "Multistage|MmaSync|FullRate|SmBytes|MemoryEfficiency|Fallback|GatePasses|^kPerProduct$"
-# The power limit shows only in longer runs than --planner makes, so these are fitted only if named.
-OF_POWER = "^kPowerPer|Throttling|MulticastSaving|NarrowStore|RowsPerOutput|^kExcess|PerExcessRow"
+# These stand for cuBLAS, or for cards that were never timed. They are fitted only if they are named.
+FIXED = "Multistage|MmaSync|FullRate|SmBytes|Efficiency|Fallback|Passes|Throttling|^kPerProduct$"
+# So are those of the power limit, since it barely shows in short windows.
+POWER = "^kPowerPer|MulticastSaving|NarrowStore|RowsPerOutput|^kExcess|PerExcessRow"
 KINDS = "results", "experts", "float8", "float8_experts", "tf32"  # In the JSON.
 ENTRY = """
 #include "made_up_cards.h"
@@ -56,6 +56,7 @@ class Gemm:
     problem: Problem
     is_h100: bool
     times: dict[str, float]
+    weight: float  # A file may have one, so that a few long runs count beside many short ones.
 
     @property
     def is_in_a_layer(self) -> bool:
@@ -76,7 +77,7 @@ def gemms_in(path: Path) -> Iterator[Gemm]:
         rivals = ["fallback"] * (problem.format == Format.HALF and not problem.experts)
         known = {*(name for name in native.KERNELS if name.startswith("sm90")), *rivals}
         if times := {name: time for name, time in verdict["microseconds"].items() if name in known}:
-            yield Gemm(problem, "H100" in report["setup"], times)
+            yield Gemm(problem, "H100" in report["setup"], times, report.get("weight", 1))
 
 
 class Table:
@@ -88,6 +89,7 @@ class Table:
         self.rows = np.array([[indices[name], g.is_h100, *g.problem] for g in gemms for name in g.times])
         self.times = np.array([time for gemm in gemms for time in gemm.times.values()])
         self.starts, self.owners = np.cumsum([0, *counts[:-1]]), np.repeat(range(len(gemms)), counts)
+        self.weights = np.array([gemm.weight for gemm in gemms])
         self.is_in_a_layer = np.array([gemm.is_in_a_layer for gemm in gemms])
         self.best = np.minimum.reduceat(self.times, self.starts)[self.owners]
 
@@ -107,14 +109,9 @@ class Table:
         lowest = np.minimum.reduceat(estimates, self.starts)[self.owners]
         chances = np.exp((lowest - estimates) / (blur * lowest))
         losses = self.mean(self.times / self.best - 1, chances)
-        return np.concatenate(
-            [
-                weights * (errors - shared[self.owners]),
-                0.5 * shared * ~self.is_in_a_layer,
-                4 * losses,
-                0.6 * np.sqrt(losses + 1e-4),
-            ]
-        )
+        of_kernels = weights * (errors - shared[self.owners]) * self.weights[self.owners]
+        of_gemms = 0.5 * shared * ~self.is_in_a_layer, 4 * losses, 0.6 * np.sqrt(losses + 1e-4)
+        return np.concatenate([of_kernels, *(self.weights * part for part in of_gemms)])
 
     def regrets(self, estimates: np.ndarray) -> dict[str, list[float]]:
         """The chosen kernel's time over the best one's, by the kind of GEMM."""
@@ -129,7 +126,7 @@ class Table:
 
 def constants_of(source: str, pattern: str) -> dict[str, float]:
     declared = CONSTANT.findall("".join(re.findall(r"constexpr double [^;]*;", source)))
-    wanted = pattern or f"^(?!.*({OF_OTHER_CARDS}|{OF_POWER}))"
+    wanted = pattern or f"^(?!.*({FIXED}|{POWER}))"
     return {name: float(value) for name, value in declared if re.search(wanted, name)}
 
 

@@ -54,7 +54,7 @@ double product_time(double on_h200, double outputs, const Device& device) {
 
 // What an epilogue takes, as so many elements of a y with aligned rows.
 double epilogue_size(const Kernel& kernel, const Extents& extents) {
-  constexpr double kTrainingElement = 0.314, kUnalignedRows = 1.01, kUnalignedSave = 2.52;
+  constexpr double kTrainingElement = 0.401, kUnalignedRows = 0.819, kUnalignedSave = 3.16;
   const int matrices = matrices_moved(kernel.pass);
   const double cost =
       (matrices > 1 ? kTrainingElement * matrices : 1) +
@@ -94,12 +94,12 @@ struct Work {
     rows = tokens + weight_count(kernel.pass) * plan.tile_n;
 
     // DRAM gives its full rate only to all of the SMs, and blocks that share weights may each fetch them.
-    constexpr double kIdleSms = 0.171;
-    constexpr double kRefetch = 0.0453, kRefetchPerDoubling = 0.073;
+    constexpr double kIdleSms = 0.198;
+    constexpr double kRefetch = 0.0383, kRefetchPerDoubling = 0.0801;
     const double refetch = tile_rows > 1 ? kRefetch + kRefetchPerDoubling * std::log2(tile_rows) : 0;
     const double idle = 1 - tiles / (rounds * device.sm_count);
     const double weights = double(weight_count(kernel.pass)) * n * k * (1 + kIdleSms * idle + refetch);
-    constexpr double kRoundingWait = 1.66;
+    constexpr double kRoundingWait = 1.72;
     rounding = is_float8(kernel.format) ? kRoundingWait + memory_time(1.5 * m * k, device) : 0;
     memory = memory_time((double(m) * k + weights) * input_size(kernel.format) +
                              double(m) * n * (matrices_moved(kernel.pass) - 0.5) * output_size(kernel.format),
@@ -127,7 +127,7 @@ double power_time(const Plan& plan, const Work& work, const Device& device) {
   const double reread = work.rounds > 1 ? std::min(work.tile_rows, 16.0) : 0;
   const double excess =
       std::max(0.0, work.rows - kRowsPerOutput * outputs) * (1 + kExcessPerTileRow * reread);
-  constexpr double kTf32Power = 0.553, kFloat8Power = 1.01, kFloat8Excess = 0.499;
+  constexpr double kTf32Power = 0.588, kFloat8Power = 1.06, kFloat8Excess = 0.376;
   const bool is_narrow = is_float8(kernel.format);
   const double of_format = is_narrow ? kFloat8Power : kernel.format == Format::kTf32 ? kTf32Power : 1;
   const double step = of_format * kPowerPerProduct * outputs + kPowerPerRow * rows +
@@ -140,9 +140,9 @@ double power_time(const Plan& plan, const Work& work, const Device& device) {
 
 // Back to back, a kernel's prologue overlaps the kernel before it, as far as the GPU has room for both.
 double launch_time(const Plan& plan, const Device& device) {
-  constexpr double kLaunch = 1.76;
-  constexpr double kPerWave = 0.301;
-  constexpr double kCrowdedCluster = 0.344;  // A cluster waits until neighbouring SMs are all free.
+  constexpr double kLaunch = 1.47;
+  constexpr double kPerWave = 0.349;
+  constexpr double kCrowdedCluster = 0.378;  // A cluster waits until neighbouring SMs are all free.
 
   const int size = plan.kernel->cluster.size();
   const double fill = std::min(1.0, double(plan.blocks) / size / resident_clusters(*plan.kernel, device));
@@ -151,10 +151,10 @@ double launch_time(const Plan& plan, const Device& device) {
 }
 
 double pingpong_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kShortestStep = 0.124, kPingpongPerRow = 0.000481, kPerRowByK = 0.00112;
-  constexpr double kPingpongPerProduct = 3.93e-05, kHiddenPerOutput = 0.000194;
-  constexpr double kClusterPerTile = 0.0436;
-  constexpr double kPerOutput = 4.2e-05, kPerTrainingOutput = 0.000134;
+  constexpr double kShortestStep = 0.133, kPingpongPerRow = 0.000925, kPerRowByK = 0.00115;
+  constexpr double kPingpongPerProduct = 4.08e-05, kHiddenPerOutput = 0.000219;
+  constexpr double kClusterPerTile = 0.0321;
+  constexpr double kPerOutput = 5.4e-05, kPerTrainingOutput = 9.95e-05;
 
   const Kernel& kernel = *plan.kernel;
   const double products = product_time(kPingpongPerProduct * work.outputs, work.outputs, device);
@@ -170,8 +170,8 @@ double pingpong_time(const Plan& plan, const Work& work, const Device& device) {
 }
 
 double flexible_time(const Plan& plan, const Work& work, const Extents& extents, const Device& device) {
-  constexpr double kFlexiblePerProduct = 2.93e-05, kFlexibleLatency = 0.874, kFlexiblePerRow = 0.000434;
-  constexpr double kFlexiblePerOutput = 0.000137, kFlexiblePower = 1.24, kFlexibleCluster = 0.0461;
+  constexpr double kFlexiblePerProduct = 3.02e-05, kFlexibleLatency = 0.957, kFlexiblePerRow = 0.00041;
+  constexpr double kFlexiblePerOutput = 0.000159, kFlexiblePower = 1.31, kFlexibleCluster = 0.0452;
 
   const Kernel& kernel = *plan.kernel;
   const auto busy_time = [&](const Work& part) {
@@ -191,19 +191,19 @@ double flexible_time(const Plan& plan, const Work& work, const Extents& extents,
 
 // Scaling a step's parts, and waiting for them, keeps the tensor cores a little idle.
 double cooperative_step(const Kernel& kernel, const Device& device) {
-  constexpr double kScaledPerStep = 0.0401, kScaledPerProduct = 3.58e-05;
+  constexpr double kScaledPerStep = 0.0411, kScaledPerProduct = 3.84e-05;
   return product_time(kScaledPerStep + kScaledPerProduct * dual_outputs(kernel), dual_outputs(kernel),
                       device);
 }
 
 // No epilogue is hidden.
 double cooperative_finish(const Kernel& kernel) {
-  constexpr double kScaledPerTile = 0.401, kScaledPerOutput = 6.78e-05;
+  constexpr double kScaledPerTile = 0.616, kScaledPerOutput = 5.75e-05;
   return kScaledPerTile + kScaledPerOutput * kernel.tile_m * kernel.tile_n;
 }
 
 double cooperative_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kScalingPower = 1.49, kOneConsumer = 0.542, kCooperativePerRow = 0.000419;
+  constexpr double kScalingPower = 1.52, kOneConsumer = 0.519, kCooperativePerRow = 0.000381;
   const Kernel& kernel = *plan.kernel;
   // With at most 64 tokens one consumer is idle.
   const double products = cooperative_step(kernel, device) * (work.tokens <= 64 ? kOneConsumer : 1);
@@ -214,24 +214,24 @@ double cooperative_time(const Plan& plan, const Work& work, const Device& device
 }
 
 double decode_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kDecodeLatency = 1, kDecodeMemory = 1;
-  constexpr double kDecodePerToken = 0.00169;
-  constexpr double kRestart = 0.805;       // A new block starts with an empty pipeline.
-  constexpr double kSharedStart = 0.0353;  // Blocks that start on the same weights queue for them.
-  constexpr double kFinishPerToken = 0.00783;
-  constexpr double kStagePerToken = 0.00197;
-  constexpr double kSplitCost = 0.817;
-  constexpr double kSplitPerToken = 0.0104;
+  constexpr double kDecodeLatency = 1.07, kDecodeMemory = 0.98, kScaledDecodeMemory = 0.993;
+  constexpr double kDecodePerToken = 0.00196;
+  constexpr double kRestart = 0.657;       // A new block starts with an empty pipeline.
+  constexpr double kSharedStart = 0.0412;  // Blocks that start on the same weights queue for them.
+  constexpr double kFinishPerToken = 0.00993;
+  constexpr double kStagePerToken = 0.0017;
+  constexpr double kSplitCost = 0.924;
+  constexpr double kSplitPerToken = 0.0127;
 
   const Kernel& kernel = *plan.kernel;
   const int split = kernel.cluster.k;
-  constexpr double kScaledDecodeStep = 0.0479, kScaledPerToken = 0.00382, kScaledExchange = 0.176;
+  constexpr double kScaledDecodeStep = 0.0351, kScaledPerToken = 0.00411, kScaledExchange = 0.168;
   const bool is_scaled = is_float8(kernel.format);
   const double on_h200 =
       is_scaled * (kScaledDecodeStep + kScaledPerToken * kernel.tile_m) + kDecodePerToken * kernel.tile_m;
   const double products = product_time(on_h200, work.outputs, device);
   // Blocks that start beside those that round x take what room there is, so two may share an SM.
-  constexpr double kDecodePerRow = 0.00115, kPairing = 1.47;
+  constexpr double kDecodePerRow = 0.00136, kPairing = 1.48;
   const bool has_room = resident_clusters(kernel, device) > clusters_across(kernel, device);
   const double pairing = is_scaled && has_room && work.rounds == 1 ? kPairing : 1;
   const double step = overlapped(kDecodeLatency / kernel.stages / work.concurrent, pairing * products,
@@ -243,7 +243,7 @@ double decode_time(const Plan& plan, const Work& work, const Device& device) {
   return launch_time(plan, device) + kSharedStart * std::log2(work.tile_rows) + waves * finish +
          (waves - 1) * kRestart +
          overlapped(work.rounds * work.steps * step, power_time(plan, work, device),
-                    kDecodeMemory * work.memory);
+                    (is_scaled ? kScaledDecodeMemory : kDecodeMemory) * work.memory);
 }
 
 double multistage_time(const Plan& plan, const Work& work, const Device& device) {
@@ -274,10 +274,10 @@ double chosen_experts(const Extents& extents) {
 // ones.
 double grouped_time(const Plan& plan, const Extents& extents, const Device& device, double chosen) {
   constexpr double kShares[] = {0.3, 0.55, 0.75, 0.95, 1.3, 2.15};  // Of the mean, for as many experts each.
-  constexpr double kGroupedLatency = 1.05, kIssue = 0.125;
-  constexpr double kPerTile = 0.0999;
+  constexpr double kGroupedLatency = 1.07, kIssue = 0.125;
+  constexpr double kPerTile = 0.0998;
   constexpr double kStartPerToken =
-      0.0155;  // A larger tile has more code to fetch, and a longer last epilogue.
+      0.0166;  // A larger tile has more code to fetch, and a longer last epilogue.
 
   const Kernel& kernel = *plan.kernel;
   const double steps = ceil_div<int64_t>(extents.k, kernel.tile_k),
@@ -302,7 +302,7 @@ double grouped_time(const Plan& plan, const Extents& extents, const Device& devi
                       double(extents.m) * extents.n,
                   device);
   // A short pipeline reads DRAM in short runs.
-  constexpr double kShallowness = 1.2;
+  constexpr double kShallowness = 1.6;
   const double stream =
       memory * (1 + cooperates(kernel.schedule) * kShallowness / kernel.stages / kernel.stages);
   const auto wave = [&](double count) { return count > 0 ? overlapped(tile, stream * count / tiles) : 0; };
@@ -361,7 +361,7 @@ double kernel_microseconds(const Plan& plan, const Extents& extents, const Devic
   const Kernel& kernel = *plan.kernel;
   if (kernel.schedule == Schedule::kRagged) return ragged_time(plan, extents, device);
   // Or y takes a launch of its own, which writes it, reads it, and writes it again in half the bytes.
-  constexpr double kRoundingLaunch = 1.08;
+  constexpr double kRoundingLaunch = 0.963;
   const bool rounds_later = extents.feeds_float8 && !can_round_y(kernel);
   const double rounding =
       rounds_later ? kRoundingLaunch + memory_time(1.5 * extents.m * extents.n, device) : 0;
@@ -400,7 +400,7 @@ double fallback_microseconds(Pass pass, const Extents& extents, const Device& de
       size * throttling * per_product / speedup * gemm_count / 2 * m * n * k / device.sm_count;
   const double reads = memory_time(size * gemm_count * (m + n) * k, device);
   if (pass == Pass::kLinear) {
-    constexpr double kLinearLaunch = 3.3, kLinearPerK = 0.000261, kLinearReads = 1.03;
+    constexpr double kLinearLaunch = 3.2, kLinearPerK = 0.000307, kLinearReads = 1.03;
     return kLinearLaunch + kLinearPerK * k + overlapped(products, kLinearReads * reads);
   }
   // With unaligned rows cuBLAS falls back to older kernels that load 2 to 8 bytes at a time.

@@ -15,10 +15,13 @@ from .measure import allowing_tf32
 from .planner_gemms import Gemm, Problem, gemms_of
 from .report import markdown
 from .suites import Case
-from .timing import Contender, race, waiting_for_gpu
+from .timing import WINDOW_MS, Contender, race, waiting_for_gpu
 
 _HOPELESS = 2.0  # A kernel whose estimate is this many times the lowest is not timed.
 _SUSPICIOUS = 1.03
+# A longer GEMM with many tokens meets the power limit, which short windows hide. A tile that loads more can
+# then lose a third of its speed.
+_LONG_MICROSECONDS, _MANY_TOKENS, _LONG_RUNNERS = 40, 128, 6
 
 
 @dataclass(frozen=True)
@@ -62,11 +65,14 @@ def _check_gemm(case: Case, gemm: Gemm, rounds: int) -> Verdict:
     chosen = decision.plan.kernel
     automatic = chosen if decision.takes_kernel else "fallback"
     kernels = [name for name, estimate in estimates.items() if estimate <= _HOPELESS * estimates[chosen]]
+    is_long = estimates[chosen] > _LONG_MICROSECONDS and gemm.problem.m >= _MANY_TOKENS
+    if is_long:
+        kernels = [*{chosen, *sorted(kernels, key=estimates.__getitem__)[:_LONG_RUNNERS]}]
     contenders = {"fallback": under(partial(backend, "fallback"))}
     launched = waiting_for_gpu(contenders, "cuda") if case.experts else []
     contenders |= {name: under(partial(forced_kernel, name)) for name in kernels}
 
-    times = race(contenders, gemm.rotation, "cuda", rounds=3, window_ms=1, launched=launched)
+    times = race(contenders, gemm.rotation, "cuda", 3, WINDOW_MS if is_long else 1, launched=launched)
     kernels.sort(key=times.__getitem__)
     if times[chosen] > _SUSPICIOUS * times[kernels[0]] or times[automatic] > times["fallback"]:
         kernels = [*kernels[:2], chosen]

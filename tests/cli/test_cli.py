@@ -155,6 +155,13 @@ def test_bench_checks_the_planner(capsys):
     assert re.search(r"planner's choice / best kernel \| \d\.\d+", capsys.readouterr().out)
 
 
+@pytest.mark.gpu
+def test_bench_checks_the_planner_on_each_pass_of_a_step(hopper, capsys):
+    assert main(["bench", "--planner", "--training", "--shape", "300", "512", "960", "--rounds", "1"]) == 0
+    output = capsys.readouterr().out
+    assert all(f"sm90_pingpong_{name}_" in output for name in ("save", "recompute", "down"))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

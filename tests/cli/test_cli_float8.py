@@ -291,9 +291,10 @@ def test_the_suites():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "option"), [("float8", ["--float8", "rows"]), ("tf32", ["--tf32"])])
 def test_bench_checks_the_planner(hopper, bench, kind, option):
-    (verdict,) = bench("--planner", *SHAPE, *option)[kind]
-    assert all(kind in name for name in verdict["estimates"])
-    assert verdict["over_best"] >= 1
+    verdicts = bench("--planner", *SHAPE, *option)[kind]
+    assert ["linear" in verdict["chosen"] for verdict in verdicts] == [False] + [True] * (kind == "float8")
+    assert all(kind in name for verdict in verdicts for name in verdict["estimates"])
+    assert min(verdict["over_best"] for verdict in verdicts) >= 1
 
 
 @pytest.mark.parametrize("option", [{}, {"training": True}, {"planner": True}, {"dtype": "float32"}], ids=str)
