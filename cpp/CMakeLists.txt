@@ -24,6 +24,7 @@ set(sources
     src/kernels/casts.cu
     src/kernels/gate_pass.cu
     src/kernels/products.cu
+    src/kernels/row_copy.cu
     src/kernels/sm90/choice_sum.cu
     src/kernels/sm90/largest_cluster.cu
     src/kernels/sm90/rounding.cu

@@ -36,6 +36,14 @@ struct BranchGradients {
   Maybe y, db, dc;
 };
 
+// The stable ABI's own ops throw one kind of error, whatever the cause.
+Tensor column_sums(const Tensor& matrix) try {
+  const int64_t tokens[] = {0};
+  return torch::stable::sum(matrix, tokens);
+} catch (const std::runtime_error&) {
+  throw Declined{};
+}
+
 BranchGradients branch_gradients(const Tensor& dout, const Tensor& gate, const Tensor& value,
                                  const Maybe& down, Flags needs, int64_t gate_index, Layout layout,
                                  int64_t kernel, bool only_if_faster) {
@@ -57,16 +65,12 @@ BranchGradients branch_gradients(const Tensor& dout, const Tensor& gate, const T
     writes[1] = Matrix(*results.of_w).columns(n - gate_start, n).tensor();
   }
 
-  const Maybe weight = down && width != n ? copy_with_pitch(*down, width) : down;
+  const Maybe weight = down && width != n ? copy_with_width(*down, width) : down;
   const auto problem = down ? down_problem(dout, *inside(weight)) : std::nullopt;
   if (problem &&
       run_pass(Pass::kDown, *problem, dout, {gate, value}, writes, gate_index, kernel, only_if_faster)) {
-    const int64_t tokens[] = {0};
-    const auto sum = [&](int i) {
-      return run_or_decline([&] { return torch::stable::sum(*writes[i], tokens); });
-    };
-    if (needs.b) results.db = sum(0);
-    if (wants_dc) results.dc = sum(1);
+    if (needs.b) results.db = column_sums(*writes[0]);
+    if (wants_dc) results.dc = column_sums(*writes[1]);
     return results;
   }
   Tensor dy = dout;
@@ -157,7 +161,7 @@ Gradients backward(Tensor dout, Tensor gate, Tensor value, Maybe x, Maybe w, May
   of.y.reset();
   if (needs.down && is_padded) {
     multiplier.finish();
-    d_down = copy_with_pitch(without_padding(*d_down, n), n);
+    d_down = copy_with_width(Matrix(*d_down).columns(0, n), n);
   }
   if (needs.low_x) d_low_x = input_gradient(multiplier, dout, of, *low_w, low_v, split);
   if (needs.low_w || needs.low_v) {

@@ -59,7 +59,7 @@ inline OptionalTensor packed_bias(const OptionalTensor& bias, const Tensor& x, i
                                   int64_t columns) {
   if (!bias) return bias;
   decline_if(!is_like(*bias, x) || !has_sizes(*bias, {experts, columns}));
-  return bias->is_contiguous() ? *bias : copy_with_pitch(*bias, columns);
+  return bias->is_contiguous() ? *bias : copy_with_width(*bias, columns);
 }
 
 inline const void* data_of(const OptionalTensor& tensor) { return tensor ? tensor->data_ptr() : nullptr; }

@@ -96,8 +96,7 @@ std::array<OptionalTensor, 3> run_layer(const Tensor& x, const Tensor& w, const 
   if (down) {
     const Tensor out = new_like_rows(x, down->size(0));
     if (!try_down_kernel(*args, *results[0], *down, down_bias, out, kernel)) {
-      const Tensor weight = width == n ? *down : copy_with_pitch(*down, width);
-      if (width != n) zero_padding(weight, n), zero_padding(*results[0], n);
+      const Tensor weight = width == n ? *down : copy_with_width(*down, width, results[0]);
       Multiplier multiplier(x);
       multiplier.into(out, {*results[0], Matrix(weight).transposed()}, {}, down_bias);
       multiplier.finish();

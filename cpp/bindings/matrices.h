@@ -1,8 +1,6 @@
 // Allocations and views by the shim's own entries, each microseconds faster than from Python.
 #pragma once
 
-#include <torch/csrc/stable/ops.h>
-
 #include <algorithm>
 #include <numeric>
 #include <vector>
@@ -17,14 +15,6 @@ struct Declined {};
 
 inline void decline_if(bool condition) {
   if (condition) throw Declined{};
-}
-
-// For the stable ABI's own ops, which throw one kind of error whatever the cause.
-template <class Op>
-auto run_or_decline(Op op) try {
-  return op();
-} catch (const std::runtime_error&) {
-  throw Declined{};
 }
 
 // These two are as in _engine/padding.py.
@@ -102,19 +92,6 @@ struct Matrix {
 // The first n columns.
 inline Tensor without_padding(const Tensor& matrix, int64_t n) {
   return matrix.size(1) == n ? matrix : Matrix(matrix).columns(0, n).tensor();
-}
-
-// For a GEMM that sums over the padding.
-inline void zero_padding(const Tensor& matrix, int64_t n) {
-  Tensor padding = Matrix(matrix).columns(n, matrix.size(1) - n).tensor();
-  run_or_decline([&] { return torch::stable::zero_(padding); });
-}
-
-inline Tensor copy_with_pitch(const Tensor& matrix, int64_t pitch) {
-  const Tensor copy = new_matrix(matrix, matrix.size(0), pitch, pitch);
-  Tensor target = without_padding(copy, matrix.size(1));
-  run_or_decline([&] { return torch::stable::copy_(target, matrix); });
-  return copy;
 }
 
 inline Tensor as_rows(const Tensor& tensor) { return tensor.dim() == 2 ? tensor : Matrix(tensor).tensor(); }

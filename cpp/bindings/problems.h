@@ -9,6 +9,7 @@
 #include "loaded_kernels.h"
 #include "matrices.h"
 #include "plan_cache.h"
+#include "row_copy.h"
 #include "rows.h"
 #include "tensors.h"
 #include "validate.h"
@@ -91,6 +92,21 @@ bool try_launch(std::string_view kernel, const Work& work, int index) {
   const auto launch_work = [&] { launch(work, current_stream(index)); };
   launch_if_loaded([&] { has_run = context_of(index).try_launch(kernel, launch_work); });
   return has_run;
+}
+
+// Contiguous, with zeros past the matrix's own columns. `other` has that width, and gets the same zeros.
+inline Tensor copy_with_width(const Matrix& matrix, int64_t width, const OptionalTensor& other = {}) {
+  const Tensor copy = new_matrix(matrix.owner, matrix.m, width, width);
+  const RowCopy work{bytes_of(scalar_of(copy)),
+                     matrix.m,
+                     matrix.n,
+                     width,
+                     {matrix.data(), matrix.row_stride, matrix.column_stride},
+                     copy.data_ptr(),
+                     other ? other->data_ptr() : nullptr,
+                     other ? other->size(0) : 0};
+  decline_if(!try_launch("row_copy", work, copy.get_device_index()));
+  return copy;
 }
 
 inline std::optional<Operand> operand_of(const OptionalTensor& tensor, const Tensor& model, int64_t m,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from .layer import Layer, check_type
-from .scales import SCALES
+from .layer import DTYPES, Layer, check_type
+from .scales import SCALES, check_dtypes
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,8 @@ def with_scales_apart(layer: Layer) -> Layer:
             if not (isinstance(weight.data, (Tensor, Proxy)) and isinstance(weight.scale, (Tensor, Proxy))):
                 check_type(f"{name}.data", weight.data)
                 check_type(f"{name}.scale", weight.scale)
+            if isinstance(weight.data, Tensor) and weight.data.dtype in DTYPES:  # Autocast would change that.
+                check_dtypes(name, weight.data, weight.scale)
     if torch.is_grad_enabled():  # transformers loads both with requires_grad.
         parts = {name: part.detach() if part.requires_grad is True else part for name, part in parts.items()}
     return layer._replace(**parts)

@@ -489,6 +489,12 @@ def test_bad_arguments(changes, error, message):
             function(**{"x": X, "w": GOOD, "v": GOOD} | changes)
 
 
+def test_autocast_does_not_change_the_dtype_that_an_error_names():
+    wide = Float8Weight(GOOD.data.float(), GOOD.scale)
+    with torch.autocast("cpu"), pytest.raises(TypeError, match=r"w\.data has dtype torch\.float32"):
+        glu(X, wide, GOOD)
+
+
 def test_bad_arguments_of_experts():
     given, _ = in_float8(mixture(), "row")
     with pytest.raises(ValueError, match=r"down.scale has shape \[4\]; .* \[4, 56, 1\] for each row.* of E"):

@@ -26,6 +26,7 @@ struct FlexibleGemm {
   using Stages = Pipeline<Element, kTokens, kTileN, StageCount::value>;
   using Tiles = BlockTiles<Stages, kPass>;
   using Product = FlexibleMainloop<Instructions, kTokens>;
+  static_assert(Product::kNarrowest == kNarrowestFlexibleTile);
   using Rows = Transposer<Element, kTokens>;
 
   struct SharedStorage {
