@@ -30,9 +30,8 @@ ROOT = Path(__file__).resolve().parents[1]
 MODEL = ROOT / "cpp/src/cost_model.cpp"
 CONSTANT = re.compile(r"\b(k[A-Z]\w*) =\s+([\d.]+(?:e-?\d+)?)(?=[,;])")
 # These stand for cuBLAS, or for cards that were never timed. They are fitted only if they are named.
-FIXED = "Multistage|MmaSync|FullRate|SmBytes|Efficiency|Fallback|Passes|Throttling|^kPerProduct$"
-# So are those of the power limit, since it barely shows in short windows.
-POWER = "^kPowerPer|MulticastSaving|NarrowStore|RowsPerOutput|^kExcess|PerExcessRow"
+FIXED = "Multistage|MmaSync|FullRate|SmBytes|Efficiency|Fallback|Passes|^kPerProduct$"
+BY_HAND = "DecodeMemory|Shallowness"  # So are these, which settle near-ties.
 KINDS = "results", "experts", "float8", "float8_experts", "tf32"  # In the JSON.
 ENTRY = """
 #include "made_up_cards.h"
@@ -104,9 +103,9 @@ class Table:
         """
         is_in_a_layer = self.is_in_a_layer[self.owners]
         errors = np.where(is_in_a_layer, (estimates - self.times) / self.best, np.log(estimates / self.times))
-        weights = (self.best / self.times) ** 4
-        shared = self.mean(errors, weights)
         lowest = np.minimum.reduceat(estimates, self.starts)[self.owners]
+        weights = np.maximum(self.best / self.times, lowest / estimates) ** 4  # It is fast, or looks so.
+        shared = self.mean(errors, weights)
         chances = np.exp((lowest - estimates) / (blur * lowest))
         losses = self.mean(self.times / self.best - 1, chances)
         of_kernels = weights * (errors - shared[self.owners]) * self.weights[self.owners]
@@ -126,7 +125,7 @@ class Table:
 
 def constants_of(source: str, pattern: str) -> dict[str, float]:
     declared = CONSTANT.findall("".join(re.findall(r"constexpr double [^;]*;", source)))
-    wanted = pattern or f"^(?!.*({FIXED}|{POWER}))"
+    wanted = pattern or f"^(?!.*({FIXED}|{BY_HAND}))"
     return {name: float(value) for name, value in declared if re.search(wanted, name)}
 
 

@@ -52,13 +52,21 @@ double product_time(double on_h200, double outputs, const Device& device) {
   return wgmma_rate(device) < 1 ? std::max(on_h200, kPerProduct * outputs / wgmma_rate(device)) : on_h200;
 }
 
+// What each element adds to an epilogue if y's rows are not aligned. TMA can then move none of them.
+double unaligned_cost(const Kernel& kernel) {
+  constexpr double kUnalignedRows = 0.333, kUnalignedFlexible = 4.01, kUnalignedSave = 4.1,
+                   kUnalignedRecompute = 5.98;
+  if (kernel.schedule == Schedule::kFlexible) return kUnalignedFlexible;
+  if (kernel.pass == Pass::kSave) return kUnalignedSave;
+  return kernel.pass == Pass::kRecompute ? kUnalignedRecompute : kUnalignedRows;
+}
+
 // What an epilogue takes, as so many elements of a y with aligned rows.
 double epilogue_size(const Kernel& kernel, const Extents& extents) {
-  constexpr double kTrainingElement = 0.401, kUnalignedRows = 0.819, kUnalignedSave = 3.16;
+  constexpr double kTrainingElement = 0.559;
   const int matrices = matrices_moved(kernel.pass);
-  const double cost =
-      (matrices > 1 ? kTrainingElement * matrices : 1) +
-      (extents.n % kRowAlignment != 0) * (kernel.pass == Pass::kSave ? kUnalignedSave : kUnalignedRows);
+  const double cost = (matrices > 1 ? kTrainingElement * matrices : 1) +
+                      (extents.n % kRowAlignment != 0) * unaligned_cost(kernel);
   return kernel.tile_m * kernel.tile_n * cost * output_size(kernel.format);
 }
 
@@ -94,12 +102,12 @@ struct Work {
     rows = tokens + weight_count(kernel.pass) * plan.tile_n;
 
     // DRAM gives its full rate only to all of the SMs, and blocks that share weights may each fetch them.
-    constexpr double kIdleSms = 0.198;
-    constexpr double kRefetch = 0.0383, kRefetchPerDoubling = 0.0801;
+    constexpr double kIdleSms = 0.146;
+    constexpr double kRefetch = 0.0262, kRefetchPerDoubling = 0.14;
     const double refetch = tile_rows > 1 ? kRefetch + kRefetchPerDoubling * std::log2(tile_rows) : 0;
     const double idle = 1 - tiles / (rounds * device.sm_count);
     const double weights = double(weight_count(kernel.pass)) * n * k * (1 + kIdleSms * idle + refetch);
-    constexpr double kRoundingWait = 1.72;
+    constexpr double kRoundingWait = 1.73;
     rounding = is_float8(kernel.format) ? kRoundingWait + memory_time(1.5 * m * k, device) : 0;
     memory = memory_time((double(m) * k + weights) * input_size(kernel.format) +
                              double(m) * n * (matrices_moved(kernel.pass) - 0.5) * output_size(kernel.format),
@@ -107,54 +115,59 @@ struct Work {
   }
 };
 
-// At the power limit the clock falls, so work counts in total: an idle SM lends its share to the others.
+// Past a certain ratio of loads to products, L2 no longer keeps up, the less so the more of x each wave reads
+// again. Fewer SMs share a tile of x than share one of the weights, so its rows weigh more.
+double excess_rows(const Plan& plan, const Work& work) {
+  constexpr double kRowsPerOutput = 0.027, kExcessPerToken = 0.487, kSharedWeightsSaving = 0.271;
+  constexpr double kExcessPerTileRow = 0.402, kMostRereads = 26.8;
+  const double saved = plan.kernel->cluster.m > 1 ? kSharedWeightsSaving * 2 * plan.tile_n : 0;
+  const double rows = work.rows + kExcessPerToken * work.tokens - saved;
+  const double reread = work.rounds > 1 ? std::min(work.tile_rows, kMostRereads) : 0;
+  return std::max(0.0, rows - kRowsPerOutput * work.outputs) * (1 + kExcessPerTileRow * reread);
+}
+
+// At the power limit the clock falls, so work counts in total: an idle SM lends most of its share to the
+// others.
 double power_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kPowerPerProduct = 2.65e-5;
-  constexpr double kPowerPerRow = 1.0e-4;
-  constexpr double kMulticastSaving = 0.45;
-  constexpr double kPowerPerOutput = 7.1e-5;
-  constexpr double kNarrowStore = 1.1e-5;  // For each halving of a store's alignment below 64 bytes.
-  // Past this ratio of loads to products, L2 no longer keeps up, the less so the more of x each wave reads
-  // again.
-  constexpr double kRowsPerOutput = 0.03;
-  constexpr double kExcessPerTileRow = 0.1;
-  constexpr double kPerExcessRow = 8.0e-4;
+  constexpr double kPowerPerProduct = 3.04e-05, kPowerPerRow = 9.43e-05, kPowerPerToken = 8.42e-05;
+  constexpr double kPowerPerOutput = 1.03e-05, kPerExcessRow = 0.000113, kMulticastSaving = 0.363;
+  constexpr double kNarrowStore = 1.67e-06;  // For each halving of a store's alignment below 64 bytes.
 
   const Kernel& kernel = *plan.kernel;
-  const double outputs = work.outputs;
   const int shared_rows = kernel.cluster.n > 1 ? plan.tile_m : kernel.cluster.m > 1 ? 2 * plan.tile_n : 0;
-  const double rows = work.rows - kMulticastSaving * shared_rows;
-  const double reread = work.rounds > 1 ? std::min(work.tile_rows, 16.0) : 0;
-  const double excess =
-      std::max(0.0, work.rows - kRowsPerOutput * outputs) * (1 + kExcessPerTileRow * reread);
-  constexpr double kTf32Power = 0.588, kFloat8Power = 1.06, kFloat8Excess = 0.376;
+  const double loads =
+      kPowerPerRow * (work.rows - kMulticastSaving * shared_rows) + kPowerPerToken * work.tokens;
+  constexpr double kTf32Power = 0.55, kFloat8Power = 1.07, kFloat8Excess = 0.474;
   const bool is_narrow = is_float8(kernel.format);
   const double of_format = is_narrow ? kFloat8Power : kernel.format == Format::kTf32 ? kTf32Power : 1;
-  const double step = of_format * kPowerPerProduct * outputs + kPowerPerRow * rows +
-                      (is_narrow ? kFloat8Excess : 1) * kPerExcessRow * excess;
+  const double step = of_format * kPowerPerProduct * work.outputs + loads +
+                      (is_narrow ? kFloat8Excess : 1) * kPerExcessRow * excess_rows(plan, work);
   const bool splits_lines = kernel.pass != Pass::kForward && plan.tile_n % 64 != 0;
   const int halvings = splits_lines + (plan.tile_n % 32 != 0) + (plan.tile_n % 16 != 0);
   const double stores = (kPowerPerOutput + kNarrowStore * halvings) * work.epilogue;
-  return work.tiles / device.sm_count * (work.steps * step + stores);
+  constexpr double kIdlePower = 0.208;
+  const double per_sm = work.tiles / device.sm_count;
+  return (per_sm + kIdlePower * (work.rounds - per_sm)) * (work.steps * step + stores);
 }
 
 // Back to back, a kernel's prologue overlaps the kernel before it, as far as the GPU has room for both.
 double launch_time(const Plan& plan, const Device& device) {
-  constexpr double kLaunch = 1.47;
-  constexpr double kPerWave = 0.349;
-  constexpr double kCrowdedCluster = 0.378;  // A cluster waits until neighbouring SMs are all free.
+  constexpr double kLaunch = 1.4;
+  constexpr double kPerWave = 0.328;
+  constexpr double kClusterStart = 0.244;
+  constexpr double kCrowdedCluster = 0.207;  // A cluster waits until neighbouring SMs are all free.
 
   const int size = plan.kernel->cluster.size();
   const double fill = std::min(1.0, double(plan.blocks) / size / resident_clusters(*plan.kernel, device));
-  const double crowding = size > 1 ? kCrowdedCluster * fill * fill * fill * fill : 0;
+  const double crowding = size > 1 ? kClusterStart + kCrowdedCluster * fill * fill * fill * fill : 0;
   return kLaunch + kPerWave * plan.blocks / device.sm_count + crowding;
 }
 
 double pingpong_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kShortestStep = 0.133, kPingpongPerRow = 0.000925, kPerRowByK = 0.00115;
-  constexpr double kPingpongPerProduct = 4.08e-05, kHiddenPerOutput = 0.000219;
-  constexpr double kClusterPerTile = 0.0321;
-  constexpr double kPerOutput = 5.4e-05, kPerTrainingOutput = 9.95e-05;
+  constexpr double kShortestStep = 0.138, kPingpongPerRow = 0.000714, kPerRowByK = 0.00122;
+  constexpr double kPingpongPerProduct = 3.94e-05, kHiddenPerOutput = 0.000198;
+  constexpr double kClusterPerTile = 0.0305;
+  constexpr double kPerOutput = 9.22e-05, kPerTrainingOutput = 3.46e-05;
 
   const Kernel& kernel = *plan.kernel;
   const double products = product_time(kPingpongPerProduct * work.outputs, work.outputs, device);
@@ -170,8 +183,8 @@ double pingpong_time(const Plan& plan, const Work& work, const Device& device) {
 }
 
 double flexible_time(const Plan& plan, const Work& work, const Extents& extents, const Device& device) {
-  constexpr double kFlexiblePerProduct = 3.02e-05, kFlexibleLatency = 0.957, kFlexiblePerRow = 0.00041;
-  constexpr double kFlexiblePerOutput = 0.000159, kFlexiblePower = 1.31, kFlexibleCluster = 0.0452;
+  constexpr double kFlexiblePerProduct = 3.9e-05, kFlexibleLatency = 0.896, kFlexiblePerRow = 0.000311;
+  constexpr double kFlexiblePerOutput = 0.000134, kFlexiblePower = 1.12, kFlexibleCluster = 0.0732;
 
   const Kernel& kernel = *plan.kernel;
   const auto busy_time = [&](const Work& part) {
@@ -191,19 +204,19 @@ double flexible_time(const Plan& plan, const Work& work, const Extents& extents,
 
 // Scaling a step's parts, and waiting for them, keeps the tensor cores a little idle.
 double cooperative_step(const Kernel& kernel, const Device& device) {
-  constexpr double kScaledPerStep = 0.0411, kScaledPerProduct = 3.84e-05;
+  constexpr double kScaledPerStep = 0.0253, kScaledPerProduct = 3.93e-05;
   return product_time(kScaledPerStep + kScaledPerProduct * dual_outputs(kernel), dual_outputs(kernel),
                       device);
 }
 
 // No epilogue is hidden.
 double cooperative_finish(const Kernel& kernel) {
-  constexpr double kScaledPerTile = 0.616, kScaledPerOutput = 5.75e-05;
+  constexpr double kScaledPerTile = 0.649, kScaledPerOutput = 7.19e-05;
   return kScaledPerTile + kScaledPerOutput * kernel.tile_m * kernel.tile_n;
 }
 
 double cooperative_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kScalingPower = 1.52, kOneConsumer = 0.519, kCooperativePerRow = 0.000381;
+  constexpr double kScalingPower = 1.37, kOneConsumer = 0.52, kCooperativePerRow = 0.000311;
   const Kernel& kernel = *plan.kernel;
   // With at most 64 tokens one consumer is idle.
   const double products = cooperative_step(kernel, device) * (work.tokens <= 64 ? kOneConsumer : 1);
@@ -214,24 +227,24 @@ double cooperative_time(const Plan& plan, const Work& work, const Device& device
 }
 
 double decode_time(const Plan& plan, const Work& work, const Device& device) {
-  constexpr double kDecodeLatency = 1.07, kDecodeMemory = 0.98, kScaledDecodeMemory = 0.993;
-  constexpr double kDecodePerToken = 0.00196;
-  constexpr double kRestart = 0.657;       // A new block starts with an empty pipeline.
-  constexpr double kSharedStart = 0.0412;  // Blocks that start on the same weights queue for them.
-  constexpr double kFinishPerToken = 0.00993;
-  constexpr double kStagePerToken = 0.0017;
-  constexpr double kSplitCost = 0.924;
-  constexpr double kSplitPerToken = 0.0127;
+  constexpr double kDecodeLatency = 1.13, kDecodeMemory = 0.98, kScaledDecodeMemory = 0.993;
+  constexpr double kDecodePerToken = 0.00199;
+  constexpr double kRestart = 1.06;        // A new block starts with an empty pipeline.
+  constexpr double kSharedStart = 0.0808;  // Blocks that start on the same weights queue for them.
+  constexpr double kFinishPerToken = 0.0112;
+  constexpr double kStagePerToken = 0.00243;
+  constexpr double kSplitCost = 0.891;
+  constexpr double kSplitPerToken = 0.0123;
 
   const Kernel& kernel = *plan.kernel;
   const int split = kernel.cluster.k;
-  constexpr double kScaledDecodeStep = 0.0351, kScaledPerToken = 0.00411, kScaledExchange = 0.168;
+  constexpr double kScaledDecodeStep = 0.0331, kScaledPerToken = 0.00409, kScaledExchange = 0.109;
   const bool is_scaled = is_float8(kernel.format);
   const double on_h200 =
       is_scaled * (kScaledDecodeStep + kScaledPerToken * kernel.tile_m) + kDecodePerToken * kernel.tile_m;
   const double products = product_time(on_h200, work.outputs, device);
   // Blocks that start beside those that round x take what room there is, so two may share an SM.
-  constexpr double kDecodePerRow = 0.00136, kPairing = 1.48;
+  constexpr double kDecodePerRow = 0.00117, kPairing = 1.55;
   const bool has_room = resident_clusters(kernel, device) > clusters_across(kernel, device);
   const double pairing = is_scaled && has_room && work.rounds == 1 ? kPairing : 1;
   const double step = overlapped(kDecodeLatency / kernel.stages / work.concurrent, pairing * products,
@@ -263,7 +276,7 @@ double multistage_time(const Plan& plan, const Work& work, const Device& device)
   return kMultistageLaunch + overlapped(work.rounds * tile, work.memory);
 }
 
-constexpr double kPerRowLoaded = 0.00212;  // From L2, in a step of the experts' kernels.
+constexpr double kPerRowLoaded = 0.00231;  // From L2, in a step of the experts' kernels.
 
 // How many experts are likely to have any rows, if each pair chooses at random.
 double chosen_experts(const Extents& extents) {
@@ -274,10 +287,10 @@ double chosen_experts(const Extents& extents) {
 // ones.
 double grouped_time(const Plan& plan, const Extents& extents, const Device& device, double chosen) {
   constexpr double kShares[] = {0.3, 0.55, 0.75, 0.95, 1.3, 2.15};  // Of the mean, for as many experts each.
-  constexpr double kGroupedLatency = 1.07, kIssue = 0.125;
-  constexpr double kPerTile = 0.0998;
+  constexpr double kGroupedLatency = 1.07, kIssue = 0.127;
+  constexpr double kPerTile = 0.0988;
   constexpr double kStartPerToken =
-      0.0166;  // A larger tile has more code to fetch, and a longer last epilogue.
+      0.0157;  // A larger tile has more code to fetch, and a longer last epilogue.
 
   const Kernel& kernel = *plan.kernel;
   const double steps = ceil_div<int64_t>(extents.k, kernel.tile_k),
@@ -361,7 +374,7 @@ double kernel_microseconds(const Plan& plan, const Extents& extents, const Devic
   const Kernel& kernel = *plan.kernel;
   if (kernel.schedule == Schedule::kRagged) return ragged_time(plan, extents, device);
   // Or y takes a launch of its own, which writes it, reads it, and writes it again in half the bytes.
-  constexpr double kRoundingLaunch = 0.963;
+  constexpr double kRoundingLaunch = 0.89;
   const bool rounds_later = extents.feeds_float8 && !can_round_y(kernel);
   const double rounding =
       rounds_later ? kRoundingLaunch + memory_time(1.5 * extents.m * extents.n, device) : 0;
@@ -392,7 +405,7 @@ double fallback_microseconds(Pass pass, const Extents& extents, const Device& de
   const double m = extents.m, n = extents.n, k = extents.k, gemm_count = weight_count(pass);
   const double per_product = device.capability == 90 ? kFallbackPerProduct / wgmma_rate(device)
                                                      : kMmaSyncPerProduct / mma_sync_rate(device);
-  constexpr double kThrottling = 1.15;  // By the power limit, on an H200's SMs.
+  constexpr double kThrottling = 1.29;  // By the power limit, on an H200's SMs.
   const double throttling = wgmma_rate(device) == 1 ? kThrottling : 1;
   const double speedup = half_sums ? device.half_sums_speedup : 1;
   const double size = input_size(extents.format);
@@ -400,7 +413,7 @@ double fallback_microseconds(Pass pass, const Extents& extents, const Device& de
       size * throttling * per_product / speedup * gemm_count / 2 * m * n * k / device.sm_count;
   const double reads = memory_time(size * gemm_count * (m + n) * k, device);
   if (pass == Pass::kLinear) {
-    constexpr double kLinearLaunch = 3.2, kLinearPerK = 0.000307, kLinearReads = 1.03;
+    constexpr double kLinearLaunch = 3.08, kLinearPerK = 0.000442, kLinearReads = 0.955;
     return kLinearLaunch + kLinearPerK * k + overlapped(products, kLinearReads * reads);
   }
   // With unaligned rows cuBLAS falls back to older kernels that load 2 to 8 bytes at a time.

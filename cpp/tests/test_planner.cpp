@@ -146,7 +146,7 @@ void test_choices_on_hopper() {
 
   // Many tokens: the tile is one that fills the last wave on this many SMs.
   for (const Device& device : {kH200, kH100Pcie}) {
-    for (const int width : {64, 80, 96}) {
+    for (const int width : {80, 88, 96}) {
       const Plan full = plan({1024, int64_t{width} * device.sm_count / 2, 1024}, device);
       EXPECT(full.kernel->schedule == Schedule::kPingpong && full.tile_m == 128 && full.tile_n == width);
     }

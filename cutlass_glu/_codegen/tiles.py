@@ -129,12 +129,12 @@ _by_blocks = partial(Tile, format=Format.FLOAT8_BLOCKS)
 
 TILES = [
     # The largest tiles that the registers hold move the fewest bytes, which wins at the power limit.
-    Tile(Schedule.PINGPONG, 128, 96, 64, 5, ALONE + SHARED_X),
+    Tile(Schedule.PINGPONG, 128, 96, 64, 5),
     Tile(Schedule.PINGPONG, 192, 64, 64, 5),
     # Several widths, so that one of them fills the last wave.
     Tile(Schedule.PINGPONG, 192, 56, 64, 5),
     Tile(Schedule.PINGPONG, 128, 88, 64, 5),
-    Tile(Schedule.PINGPONG, 128, 80, 64, 5, ALONE + SHARED_X),
+    Tile(Schedule.PINGPONG, 128, 80, 64, 5),
     Tile(Schedule.PINGPONG, 128, 64, 64, 6),
     Tile(Schedule.PINGPONG, 128, 56, 64, 7),
     Tile(Schedule.PINGPONG, 128, 48, 64, 7, ALONE + SHARED_WEIGHTS),
@@ -149,7 +149,7 @@ TILES = [
     Tile(Schedule.DECODE, 64, 64, 64, 8, ALONE + SPLIT_K),
     # For an M that lies between multiples of 128, which the tiles above would pad.
     Tile(Schedule.FLEXIBLE, 144, 64, 64, 6, ALONE + SHARED_WEIGHTS),
-    Tile(Schedule.FLEXIBLE, 192, 64, 64, 5, ALONE + SHARED_WEIGHTS),
+    Tile(Schedule.FLEXIBLE, 192, 64, 64, 5),
     # The down projection, for few tokens. With room for two blocks, some SMs would get two and others none.
     Tile(Schedule.DECODE, 32, 128, 64, 10, ALONE + SPLIT_K, purpose=Pass.LINEAR),
     Tile(Schedule.DECODE, 64, 128, 64, 8, ALONE + SPLIT_K, purpose=Pass.LINEAR),
@@ -197,7 +197,7 @@ TILES = [
     _by_blocks(Schedule.COOPERATIVE, 128, 128, 128, 4),
     _by_blocks(Schedule.COOPERATIVE, 128, 64, 128, 6),
     _by_blocks(Schedule.DECODE, 16, 64, 128, 6, ALONE + SPLIT_K),
-    _by_blocks(Schedule.DECODE, 32, 64, 128, 5, ALONE + SPLIT_K),
+    _by_blocks(Schedule.DECODE, 32, 64, 128, 5, ALONE + SPLIT_K[:2]),  # Eight parts were never fastest.
     _by_blocks(Schedule.DECODE, 64, 64, 128, 8, ALONE + SPLIT_K),
     _by_blocks(Schedule.COOPERATIVE, 128, 256, 128, 4, purpose=Pass.LINEAR),
     _by_blocks(Schedule.COOPERATIVE, 128, 128, 128, 6, purpose=Pass.LINEAR),

@@ -214,7 +214,7 @@ def test_the_elementwise_kernels(dtype):
 @pytest.mark.parametrize(
     "kernel",
     [
-        "sm90_pingpong_128x80x64_cluster1x2x1",
+        "sm90_pingpong_128x48x64_cluster2x1x1",
         "sm90_pingpong_down_64x64x64",
         "sm90_decode_16x64x64_cluster1x1x2",
         "sm90_flexible_144x64x64_cluster2x1x1",

@@ -121,7 +121,7 @@ def test_a_training_step_in_a_graph(dual_gemm):
 @pytest.mark.parametrize(
     "kernel",
     [
-        "sm90_pingpong_128x80x64_cluster1x2x1",
+        "sm90_pingpong_128x48x64_cluster2x1x1",
         "sm90_decode_16x64x64_cluster1x1x2",
         "sm80_multistage_128x64x32",
     ],
