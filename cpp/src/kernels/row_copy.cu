@@ -39,7 +39,8 @@ __device__ void copy_unit(const RowCopy& copy, int64_t first) {
 
 template <class Bits>
 __global__ void __launch_bounds__(kThreads) row_copy_kernel(const __grid_constant__ RowCopy copy) {
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x, threads = int64_t{gridDim.x} * kThreads;
+  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x,
+                threads = int64_t{gridDim.x} * kThreads;
   for (int64_t unit = thread; unit * Unit<Bits>::kSize < copy.m * copy.width; unit += threads) {
     copy_unit<Bits>(copy, unit * Unit<Bits>::kSize);
   }
