@@ -4,7 +4,7 @@ python scripts/fit_planner.py [FILE...] [--constants REGEX] [--write]
 
 It needs SciPy, a C++ compiler and an installed build, but no GPU. It compiles the planner with the constants
 as variables. Every fourth shape is kept out of the fit, and judges it. The default files are the times in
-scripts/planner_times, to which the present constants were fitted.
+scripts/planner_times. The present constants were fitted to all but h200_random.json, which came later.
 """
 
 import argparse
