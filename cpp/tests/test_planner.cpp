@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <random>
+#include <utility>
 
 #include "decision.h"
 #include "expect.h"
@@ -146,9 +147,10 @@ void test_choices_on_hopper() {
 
   // Many tokens: the tile is one that fills the last wave on this many SMs.
   for (const Device& device : {kH200, kH100Pcie}) {
-    for (const int width : {80, 88, 96}) {
+    // Three waves of 88 columns are nearly as full as four of 64, and load less.
+    for (const auto [width, chosen] : {std::pair{64, 88}, {80, 80}, {88, 88}, {96, 96}}) {
       const Plan full = plan({1024, int64_t{width} * device.sm_count / 2, 1024}, device);
-      EXPECT(full.kernel->schedule == Schedule::kPingpong && full.tile_m == 128 && full.tile_n == width);
+      EXPECT(full.kernel->schedule == Schedule::kPingpong && full.tile_m == 128 && full.tile_n == chosen);
     }
   }
 
